@@ -1,0 +1,151 @@
+//! The JSON of /routes and /connections.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Admin;
+use crate::routing::{self, Notice, Reason, Role, RouteKey, Table};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Routes {
+    pub(crate) routes: Vec<Route>,
+    pub(crate) refused: Vec<Refused>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Route {
+    pub(crate) host: Option<String>,
+    pub(crate) port: Option<u16>,
+    pub(crate) tenant: String,
+    pub(crate) cluster: Option<String>,
+    pub(crate) source: String,
+    pub(crate) proxy_protocol: bool,
+    pub(crate) connections: usize,
+    pub(crate) backends: Vec<Backend>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Backend {
+    pub(crate) address: String,
+    /// `up`, `failing`, `fallback`, `withheld` or `unresolved`.
+    pub(crate) health: String,
+    /// Through this route.
+    pub(crate) connections: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Refused {
+    pub(crate) tenant: String,
+    pub(crate) source: String,
+    pub(crate) reason: String,
+    pub(crate) detail: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Connection {
+    pub(crate) tenant: String,
+    pub(crate) client: SocketAddr,
+    pub(crate) port: u16,
+    pub(crate) name: Option<String>,
+    pub(crate) backend: SocketAddr,
+    pub(crate) age_seconds: f64,
+    pub(crate) bytes_to_backend: u64,
+    pub(crate) bytes_to_client: u64,
+}
+
+pub(super) fn routes(admin: &Admin, tenant: Option<&str>) -> Routes {
+    let is_wanted = |name: &str| tenant.is_none_or(|tenant| tenant == name);
+    let mut open = HashMap::<RouteKey, HashMap<SocketAddr, usize>>::new();
+    for connection in admin.proxy.registry.snapshot() {
+        if let Some((route, backend)) = connection.link() {
+            *open.entry(route.spec.key.clone()).or_default().entry(backend.address).or_default() +=
+                1;
+        }
+    }
+
+    let table = admin.proxy.table.load();
+    let mut routes: Vec<_> = table.routes().filter(|route| is_wanted(&route.spec.tenant)).collect();
+    routes.sort_by_key(|route| (&route.spec.tenant, &route.spec.key));
+    let routes =
+        routes.into_iter().map(|it| route(it, open.remove(&it.spec.key).unwrap_or_default()));
+
+    let refused = notices(admin, &table).into_iter().filter(|notice| is_wanted(&notice.tenant));
+    let refused = refused.map(|notice| Refused {
+        tenant: notice.tenant.to_string(),
+        source: notice.source.to_string(),
+        reason: notice.reason.label().into(),
+        detail: notice.detail,
+    });
+    Routes { routes: routes.collect(), refused: refused.collect() }
+}
+
+fn route(route: &routing::Route, open: HashMap<SocketAddr, usize>) -> Route {
+    let spec = &route.spec;
+    let backends = route.backends().map(|(role, backend)| {
+        let health = match role {
+            Role::Withheld => "withheld",
+            _ if backend.is_failing() => "failing",
+            Role::Fallback => "fallback",
+            Role::Preferred => "up",
+        };
+        let connections = open.get(&backend.address).copied().unwrap_or(0);
+        Backend { address: backend.address.to_string(), health: health.into(), connections }
+    });
+    let unresolved = (spec.unresolved.iter()).map(|name| Backend {
+        address: name.clone(),
+        health: "unresolved".into(),
+        connections: 0,
+    });
+    let (host, port) = match &spec.key {
+        RouteKey::Name(host, port) => (Some(host.to_string()), *port),
+        RouteKey::Port(port) => (None, Some(*port)),
+    };
+    Route {
+        host,
+        port,
+        tenant: spec.tenant.to_string(),
+        cluster: spec.cluster.as_deref().map(String::from),
+        source: spec.source.to_string(),
+        proxy_protocol: spec.proxy_protocol,
+        connections: open.values().sum(),
+        backends: backends.chain(unresolved).collect(),
+    }
+}
+
+/// The table's notices, and those of port routes that could not be bound.
+pub(super) fn notices(admin: &Admin, table: &Table) -> Vec<Notice> {
+    let unbound = admin.listeners.failures().into_iter().filter_map(|(address, error)| {
+        let spec = &table.get(&RouteKey::Port(address.port()))?.spec;
+        Some(Notice::about(
+            spec,
+            Reason::PortUnavailable,
+            format!("can't listen on {address}: {error}"),
+        ))
+    });
+    table.notices.iter().cloned().chain(unbound).collect()
+}
+
+/// By tenant, and then oldest first.
+pub(super) fn connections(admin: &Admin, tenant: Option<&str>) -> Vec<Connection> {
+    let relaying = admin.proxy.registry.snapshot().into_iter().filter_map(|connection| {
+        let (route, backend) = connection.link()?;
+        Some(Connection {
+            tenant: route.spec.tenant.to_string(),
+            client: connection.client(),
+            port: connection.port,
+            name: connection.name().map(String::from),
+            backend: backend.address,
+            age_seconds: connection.since.elapsed().as_secs_f64(),
+            bytes_to_backend: connection.to_backend.get(),
+            bytes_to_client: connection.to_client.get(),
+        })
+    });
+    let mut listed: Vec<_> =
+        relaying.filter(|it| tenant.is_none_or(|tenant| tenant == it.tenant)).collect();
+    listed.sort_by(|a, b| a.tenant.cmp(&b.tenant));
+    listed
+}

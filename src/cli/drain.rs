@@ -1,0 +1,108 @@
+//! `messina drain`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use super::columns::align;
+use super::{Target, counted, say};
+use crate::config::Span;
+use crate::drain::{Cause, Phase, PlannedTurn, Progress};
+
+const REFRESH: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub(super) struct Drain {
+    #[command(flatten)]
+    target: Target,
+    /// Only this tenant's connections. Without it the whole proxy drains, and stays unready until
+    /// --cancel
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// The wait before the first close [default: the proxy's --drain-delay, or none for a tenant]
+    #[arg(long, value_name = "D")]
+    delay: Option<Span>,
+    /// The time over which closes are spread [default: the proxy's --drain-window]
+    #[arg(long, value_name = "D")]
+    window: Option<Span>,
+    /// Print the schedule and close nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Start the drain and return, without following it
+    #[arg(long, conflicts_with = "dry_run")]
+    detach: bool,
+    /// Stop a drain that this command started, and turn ready again
+    #[arg(long, conflicts_with_all = ["dry_run", "detach", "delay", "window"])]
+    cancel: bool,
+}
+
+impl Drain {
+    pub(super) async fn run(self) -> Result<()> {
+        if self.cancel {
+            self.call("DELETE", "/drain").await?;
+            return say("cancelled");
+        }
+        if self.dry_run {
+            return print_plan(serde_json::from_str(&self.call("GET", "/drain/plan").await?)?);
+        }
+
+        let tenant =
+            self.tenant.as_ref().map(|name| format!(" --tenant {name}")).unwrap_or_default();
+        let mut progress = self.progress("POST").await?;
+        say(format!(
+            "draining; it goes on without this command, until `messina drain{tenant} --cancel`"
+        ))?;
+        let mut shown = None;
+        while !self.detach && progress.phase != Phase::Done {
+            let Progress { phase, remaining, seconds_left, .. } = progress;
+            if shown.replace((phase, remaining)) != Some((phase, remaining)) {
+                let left = counted(remaining, "connection");
+                say(format!("{}: {left} left, {seconds_left:.0} s to go", phase.label()))?;
+            }
+            tokio::time::sleep(REFRESH).await;
+            progress = self.progress("GET").await?;
+        }
+        if progress.phase == Phase::Done {
+            say("drained")?;
+        }
+        Ok(())
+    }
+
+    async fn progress(&self, method: &str) -> Result<Progress> {
+        let drains: Vec<Progress> = serde_json::from_str(&self.call(method, "/drain").await?)?;
+        let ours =
+            drains.into_iter().find(|it| it.cause == Cause::Manual && it.tenant == self.tenant);
+        ours.context("the drain was cancelled")
+    }
+
+    async fn call(&self, method: &str, path: &str) -> Result<String> {
+        let text =
+            |span: &Option<Span>| Some(humantime::format_duration(span.as_ref()?.0).to_string());
+        let query = [
+            ("tenant", self.tenant.clone()),
+            ("delay", text(&self.delay)),
+            ("window", text(&self.window)),
+        ];
+        self.target.admin.call(method, path, &query).await
+    }
+}
+
+fn print_plan(turns: Vec<PlannedTurn>) -> Result<()> {
+    let is_cramped = turns.iter().any(|turn| turn.cramped);
+    let rows = turns.into_iter().map(|turn| {
+        [
+            turn.tenant,
+            turn.cluster.unwrap_or_else(|| "-".into()),
+            format!("{:.1} s", turn.first_close_seconds),
+            format!("{:.1} s", turn.last_close_seconds),
+            turn.connections.to_string(),
+            Vec::from_iter(turn.backends).join(", "),
+        ]
+    });
+    say(align(["TENANT", "CLUSTER", "FROM", "TO", "CONNECTIONS", "BACKENDS"], rows))?;
+    if is_cramped {
+        say("warning: the window is too short for 3 s between nodes; drivers may fail queries")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! `messina routes` and `messina connections`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::columns::align;
+use super::{Target, say};
+use crate::admin::view::{Backend, Connection, Route, Routes};
+
+#[derive(Args)]
+pub(super) struct Listing {
+    #[command(flatten)]
+    target: Target,
+    /// Only this tenant's
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Print the admin server's JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Listing {
+    pub(super) async fn routes(self) -> Result<()> {
+        let body = self.fetch("/routes").await?;
+        if self.json {
+            return say(body);
+        }
+        let Routes { routes, refused } = serde_json::from_str(&body)?;
+        let heading = ["TENANT", "ROUTE", "BACKEND", "HEALTH", "CONNECTIONS", "SOURCE"];
+        say(align(heading, routes.iter().flat_map(route_rows)))?;
+        if !refused.is_empty() {
+            let rows = refused.into_iter().map(|it| [it.source, it.reason, it.detail]);
+            say(format!("\n{}", align(["REFUSED", "REASON", "DETAIL"], rows)))?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn connections(self) -> Result<()> {
+        let body = self.fetch("/connections").await?;
+        if self.json {
+            return say(body);
+        }
+        let rows = serde_json::from_str::<Vec<Connection>>(&body)?.into_iter().map(|it| {
+            [
+                it.tenant,
+                it.client.to_string(),
+                it.name.unwrap_or_else(|| format!(":{}", it.port)),
+                it.backend.to_string(),
+                humantime::format_duration(Duration::from_secs(it.age_seconds as u64)).to_string(),
+                it.bytes_to_backend.to_string(),
+                it.bytes_to_client.to_string(),
+            ]
+        });
+        say(align(["TENANT", "CLIENT", "NAME", "BACKEND", "AGE", "TO BACKEND", "TO CLIENT"], rows))
+    }
+
+    async fn fetch(&self, path: &str) -> Result<String> {
+        self.target.admin.call("GET", path, &[("tenant", self.tenant.clone())]).await
+    }
+}
+
+/// One row for each backend, and one for a route with none.
+fn route_rows(route: &Route) -> Vec<[String; 6]> {
+    let port = route.port.map(|port| format!(":{port}")).unwrap_or_default();
+    let name = format!("{}{port}", route.host.as_deref().unwrap_or_default());
+    let none =
+        [Backend { address: "-".into(), health: "none".into(), connections: route.connections }];
+    let backends = if route.backends.is_empty() { &none[..] } else { &route.backends };
+    let row = |Backend { address, health, connections }: &Backend| {
+        [&route.tenant, &name, address, health, &connections.to_string(), &route.source]
+            .map(String::clone)
+    };
+    backends.iter().map(row).collect()
+}

@@ -1,0 +1,173 @@
+//! The command line.
+
+mod certificate;
+mod columns;
+mod drain;
+mod inspect;
+mod probe;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+
+use crate::admin::client::Client;
+use crate::app;
+use crate::config::{Config, DEFAULT_ADMIN, Options};
+
+/// An SNI-routing TLS passthrough proxy for CQL
+#[derive(Parser)]
+#[command(
+    name = "messina",
+    version,
+    after_help = "Examples:
+  messina run --route cql.shop.example.com=192.0.2.11:9142
+  messina help run"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy
+    #[command(after_help = "Examples:
+  messina run --route cql.shop.example.com=192.0.2.11:9142,192.0.2.12:9142
+  messina run --config messina.yaml --handover @messina
+  messina run --kubernetes --ingress-class haproxy")]
+    Run(Box<Options>),
+
+    /// Say whether `run` would accept a configuration
+    #[command(after_help = "Examples:
+  messina check --config messina.yaml")]
+    Check(Box<Options>),
+
+    /// Show a running proxy's routes, backends and refused objects
+    #[command(after_help = "Examples:
+  messina routes
+  messina routes --tenant shop --json")]
+    Routes(inspect::Listing),
+
+    /// List a running proxy's connections, by tenant
+    #[command(after_help = "Examples:
+  messina connections
+  messina connections --tenant shop --json")]
+    Connections(inspect::Listing),
+
+    /// Close a running proxy's connections at a pace that drivers ride through
+    #[command(after_help = "Examples:
+  messina drain --dry-run
+  messina drain --tenant shop --window 2m
+  messina drain --cancel")]
+    Drain(drain::Drain),
+
+    /// Connect as a driver would, and say which step fails and why
+    #[command(after_help = "Examples:
+  messina probe cql.shop.example.com --via 192.0.2.1:9142
+  messina probe cql.shop.example.com --via lb.example.com:443 --ca ca.crt --cert tls.crt --key tls.key")]
+    Probe(probe::Probe),
+
+    /// Exit 0 if a running proxy is alive, or with --ready if it is ready
+    #[command(after_help = "Examples:
+  messina health
+  messina health --ready --admin /run/messina/admin.sock")]
+    Health {
+        #[command(flatten)]
+        target: Target,
+        /// Ask /readyz rather than /healthz
+        #[arg(long)]
+        ready: bool,
+    },
+
+    /// Print a completion script for a shell
+    #[command(after_help = "Examples:
+  source <(messina completions bash)
+  messina completions fish > ~/.config/fish/completions/messina.fish")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct Target {
+    /// The proxy's admin address, or the path of its admin socket
+    #[arg(long, env = "MESSINA_ADMIN", value_name = "ADDR", default_value_t = Client::Tcp(DEFAULT_ADMIN.to_string()))]
+    admin: Client,
+}
+
+pub fn main() -> ExitCode {
+    match execute(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // As in `messina routes | head`.
+        Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "messina: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Run(flags) => app::run(*flags),
+        Command::Check(flags) => check(&flags),
+        Command::Routes(listing) => block_on(listing.routes()),
+        Command::Connections(listing) => block_on(listing.connections()),
+        Command::Drain(drain) => block_on(drain.run()),
+        Command::Probe(probe) => block_on(probe.run()),
+        Command::Health { target, ready } => block_on(async {
+            say(target.admin.call("GET", if ready { "/readyz" } else { "/healthz" }, &[]).await?)
+        }),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "messina", &mut script);
+            say(String::from_utf8(script)?)
+        }
+    }
+}
+
+fn check(flags: &Options) -> Result<()> {
+    ensure!(flags.config.is_some(), "give the file to check with --config");
+    say(format!("ok: {}", counted(Config::load(flags)?.live.routes.len(), "route")))
+}
+
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    runtime.shutdown_background();
+    result
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+struct OutputClosed;
+
+fn say(text: impl AsRef<str>) -> Result<()> {
+    match writeln!(io::stdout(), "{}", text.as_ref().trim_end()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
+        written => Ok(written?),
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_they_parse() {
+        for command in Cli::command().get_subcommands() {
+            let help = command.get_after_help().expect("examples").to_string();
+            let examples: Vec<_> =
+                help.lines().filter(|line| line.starts_with("  messina")).collect();
+            assert!(!examples.is_empty(), "{}", command.get_name());
+            for example in examples {
+                let words = example.split_whitespace().take_while(|word| *word != ">");
+                assert!(Cli::try_parse_from(words).is_ok(), "{example}");
+            }
+        }
+    }
+}

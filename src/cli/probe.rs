@@ -1,0 +1,258 @@
+//! `messina probe`: why can't my driver connect?
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, CertificateError};
+use serde::Serialize;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::certificate::{Certificate, Witness};
+use super::say;
+use crate::config::Timeout;
+use crate::wire::cql;
+
+#[derive(Args)]
+pub(super) struct Probe {
+    /// The server name to ask for
+    #[arg(required_unless_present = "plain")]
+    name: Option<String>,
+    /// The proxy, or the balancer in front of it
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9142")]
+    via: String,
+    /// Check the node's certificate against this CA; without it, it is only shown
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, value_name = "FILE", requires = "key")]
+    cert: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
+    /// Speak CQL without TLS, as on a port route
+    #[arg(long, conflicts_with_all = ["name", "ca", "cert"])]
+    plain: bool,
+    /// For each step
+    #[arg(long, value_name = "D", default_value = "5s")]
+    timeout: Timeout,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    ok: bool,
+    steps: Vec<StepReport>,
+    certificate: Option<Certificate>,
+    shard: Option<u32>,
+    shards: Option<u32>,
+    likely_cause: Option<&'static str>,
+    #[serde(skip)]
+    patience: Duration,
+}
+
+#[derive(Serialize)]
+struct StepReport {
+    step: &'static str,
+    ok: bool,
+    milliseconds: f64,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Resolve,
+    Connect,
+    Tls,
+    Cql,
+}
+
+impl Probe {
+    pub(super) async fn run(self) -> Result<()> {
+        let witness = Witness::new(self.ca.as_deref())?;
+        let connector =
+            Arc::new(witness.client(self.cert.as_deref().zip(self.key.as_deref()))?).into();
+        let name = self.name.clone().map(ServerName::try_from).transpose();
+        let tls = name.context("that is not a server name")?.map(|name| (connector, name));
+
+        let mut report = Report { patience: self.timeout.0, ..Report::default() };
+        report.ok = report.walk(&self.via, tls).await.is_some();
+        report.certificate = witness.certificate();
+        say(if self.json { serde_json::to_string(&report)? } else { report.text() })?;
+        match report.steps.last() {
+            Some(last) if !last.ok => bail!("the {} step failed", last.step),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Report {
+    async fn walk(
+        &mut self,
+        via: &str,
+        tls: Option<(TlsConnector, ServerName<'static>)>,
+    ) -> Option<()> {
+        let resolve = async {
+            let addresses: Vec<SocketAddr> = tokio::net::lookup_host(via).await?.collect();
+            let listed = addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            Ok((addresses, listed))
+        };
+        let addresses = self.take(Step::Resolve, resolve).await?;
+
+        let connect = async {
+            let stream = TcpStream::connect(&addresses[..]).await?;
+            stream.set_nodelay(true)?;
+            let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
+            Ok((stream, ends))
+        };
+        let stream = self.take(Step::Connect, connect).await?;
+
+        let supported = match tls {
+            None => self.take(Step::Cql, options(stream)).await?,
+            Some((connector, name)) => {
+                let handshake = async {
+                    let stream = connector.connect(name, stream).await?;
+                    let version = stream.get_ref().1.protocol_version().and_then(|it| it.as_str());
+                    Ok((stream, version.unwrap_or("TLS").replace('_', ".")))
+                };
+                let stream = self.take(Step::Tls, handshake).await?;
+                self.take(Step::Cql, options(stream)).await?
+            }
+        };
+        let number = |key| supported.get(key)?.first()?.parse().ok();
+        (self.shard, self.shards) = (number("SCYLLA_SHARD"), number("SCYLLA_NR_SHARDS"));
+        Some(())
+    }
+
+    /// Runs one step, which gives its result and a few words about it.
+    async fn take<T>(
+        &mut self,
+        step: Step,
+        work: impl Future<Output = io::Result<(T, String)>>,
+    ) -> Option<T> {
+        let started = Instant::now();
+        let result = tokio::time::timeout(self.patience, work)
+            .await
+            .unwrap_or(Err(ErrorKind::TimedOut.into()));
+        let (value, detail) = match result {
+            Ok((value, detail)) => (Some(value), detail),
+            Err(error) => {
+                self.likely_cause = Some(likely_cause(step, &error));
+                (None, error.to_string())
+            }
+        };
+        let milliseconds = started.elapsed().as_secs_f64() * 1e3;
+        self.steps.push(StepReport {
+            step: step.name(),
+            ok: value.is_some(),
+            milliseconds,
+            detail,
+        });
+        value
+    }
+
+    fn text(&self) -> String {
+        let steps = self.steps.iter().map(|StepReport { step, ok, milliseconds, detail }| {
+            format!(
+                "{step:<8} {:<6} {milliseconds:>7.1} ms  {detail}",
+                if *ok { "ok" } else { "FAILED" }
+            )
+        });
+        let certificate = self.certificate.as_ref().map(|it| {
+            let tense = if it.expired { "EXPIRED" } else { "expires" };
+            let caveat = if it.checked { "" } else { "; not checked, as there is no --ca" };
+            format!("certificate: {}; {tense} {}{caveat}", it.names.join(", "), it.expires)
+        });
+        let shard = self
+            .shard
+            .zip(self.shards)
+            .map(|(shard, shards)| format!("shard: {shard} of {shards}"));
+        let cause = self.likely_cause.map(|cause| format!("likely cause: {cause}"));
+        steps.chain(certificate).chain(shard).chain(cause).collect::<Vec<_>>().join("\n")
+    }
+}
+
+async fn options(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+) -> io::Result<(cql::Supported, String)> {
+    let invalid = |what: String| io::Error::new(ErrorKind::InvalidData, what);
+    // If the node has refused our certificate, the read says so better than the write does.
+    let _ = stream.write_all(&cql::OPTIONS).await.and(stream.flush().await);
+    let mut header = [0; cql::HEADER];
+    stream.read_exact(&mut header).await?;
+    let length = cql::body_length(header)
+        .ok_or_else(|| invalid(format!("not CQL: {}", header.escape_ascii())))?;
+    let mut body = vec![0; length];
+    stream.read_exact(&mut body).await?;
+
+    let supported = cql::supported(header, &body).map_err(invalid)?;
+    let versions =
+        supported.get("CQL_VERSION").map(|versions| versions.join(", ")).unwrap_or_default();
+    Ok((supported, format!("CQL {}", versions.escape_debug())))
+}
+
+fn likely_cause(step: Step, error: &io::Error) -> &'static str {
+    use {AlertDescription as Alert, CertificateError as Cert, rustls::Error as Tls};
+    match (error.get_ref().and_then(|inner| inner.downcast_ref()), step, error.kind()) {
+        (
+            Some(Tls::InvalidCertificate(
+                Cert::NotValidForName | Cert::NotValidForNameContext { .. },
+            )),
+            ..,
+        ) => {
+            "the route leads to another cluster, or this domain is not in the cluster's dnsDomains"
+        }
+        (Some(Tls::InvalidCertificate(Cert::Expired | Cert::ExpiredContext { .. })), ..) => {
+            "the node's certificate has expired"
+        }
+        (Some(Tls::InvalidCertificate(_)), ..) => {
+            "--ca is not this cluster's CA, or something in between terminates TLS"
+        }
+        (Some(Tls::AlertReceived(Alert::CertificateRequired)), ..) => {
+            "the node requires a client certificate: give --cert and --key"
+        }
+        (Some(Tls::AlertReceived(_)), ..) => {
+            "the node refused the handshake: is the client certificate one that it trusts?"
+        }
+        (Some(_), ..) => "the backend does not speak TLS on that port: is it the plain CQL port?",
+        (None, Step::Resolve, _) => "--via needs a host and a port, and the host must resolve",
+        (None, Step::Connect, ErrorKind::ConnectionRefused) => {
+            "nothing listens there: a wrong port, or the proxy is starting or has stopped"
+        }
+        (None, Step::Connect, _) => "a firewall, or a balancer with no ready proxy behind it",
+        (None, _, ErrorKind::TimedOut) => {
+            "the node is stalled or waits for a PROXY header, or the proxy is still waiting for one"
+        }
+        (None, Step::Tls, _) => {
+            "the proxy has no route for this name, can't reach its backend, or is at a limit: \
+             see `messina routes` and its log"
+        }
+        (None, Step::Cql, ErrorKind::InvalidData) => {
+            "the backend is not a CQL server of protocol version 4"
+        }
+        (None, Step::Cql, _) => {
+            "the node closed the connection: it may require a client certificate, or TLS"
+        }
+    }
+}
+
+impl Step {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Resolve => "resolve",
+            Self::Connect => "connect",
+            Self::Tls => "tls",
+            Self::Cql => "cql",
+        }
+    }
+}

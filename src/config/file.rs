@@ -1,0 +1,150 @@
+//! Reads the config file.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::options::Options;
+use super::routes::{self, StaticRoute};
+
+#[derive(Default)]
+pub(super) struct File {
+    pub(super) options: Options,
+    pub(super) routes: Vec<StaticRoute>,
+}
+
+impl File {
+    pub(super) fn read(path: &Path) -> Result<Self, FileError> {
+        match std::fs::read(path) {
+            Ok(bytes) => Self::parse(path, &bytes),
+            Err(error) => {
+                Err(FileError { path: path.into(), line: None, cause: error.to_string() })
+            }
+        }
+    }
+
+    pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Self, FileError> {
+        let at = |line, cause| FileError { path: path.into(), line, cause };
+        let text = str::from_utf8(bytes).map_err(|error| {
+            let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+            at(Some(line as u64), "the file is not UTF-8 text; save it as UTF-8".into())
+        })?;
+
+        // The default budget stops at a few thousand routes. Aliases keep their own limits.
+        let settings = serde_saphyr::options! { budget: None, with_snippet: false };
+        let options: Option<Options> = serde_saphyr::from_str_with_options(text, settings)
+            .map_err(|error| {
+                let (line, cause) = describe(&error);
+                at(line, cause)
+            })?;
+        let Some(mut options) = options else {
+            return Err(at(None, "the file is empty; write `routes: []` for no routes".into()));
+        };
+
+        let entries = std::mem::take(&mut options.routes);
+        let routes = routes::from_entries(entries, &path.display().to_string().into())
+            .map_err(|(line, cause)| at(Some(line), cause))?;
+        Ok(Self { options, routes })
+    }
+}
+
+/// The parser places a refused value only roughly, so `Text` opens its message with its own line.
+fn describe(error: &serde_saphyr::Error) -> (Option<u64>, String) {
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let own = cause.strip_prefix("line ").and_then(|rest| rest.split_once(": "));
+    match own.and_then(|(line, cause)| Some((line.parse().ok()?, cause))) {
+        Some((line, cause)) => (Some(line), cause.into()),
+        None => (error.location().map(|location| location.line()), cause.into()),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) struct FileError {
+    path: PathBuf,
+    line: Option<u64>,
+    cause: String,
+}
+
+impl fmt::Display for FileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            Some(line) => write!(f, "{}: line {line}: {}", self.path.display(), self.cause),
+            None => write!(f, "{}: {}", self.path.display(), self.cause),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::seeded;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    fn parse(text: &[u8]) -> Result<Vec<StaticRoute>, String> {
+        let file = File::parse(Path::new("f.yaml"), text);
+        file.map(|file| file.routes).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn untidy_files_mean_the_same() {
+        let tidy = parse(b"routes:\n- host: a.test\n  backends: [192.0.2.1:1]\n").unwrap();
+        assert_eq!(tidy.len(), 1);
+        for text in [
+            "\u{feff}routes:\r\n- host: a.test\r\n  backends: [192.0.2.1:1]\r\n",
+            "# note\n---\nroutes:  \n\n  - host :  A.Test.  # why\n    backends: [ ' 192.0.2.1:1 ', ]",
+            "{\n\t\"routes\": [{\"host\": \"a.test\", \"backends\": [\"192.0.2.1:1\"]}]\n}",
+        ] {
+            assert_eq!(parse(text.as_bytes()).as_ref(), Ok(&tidy), "{text:?}");
+        }
+        assert_eq!(parse(b"routes: []"), Ok(vec![]));
+    }
+
+    #[test]
+    fn errors_name_the_file_the_line_and_the_cause() {
+        let route = "routes:\n- host: a.test\n  backends: [a:1]\n";
+        for (text, expected) in [
+            ("", "f.yaml: the file is empty"),
+            ("# nothing\n", "f.yaml: the file is empty"),
+            ("routes:\n", "f.yaml: line 1: `routes` has no value"),
+            ("workers: 1\nworker: 2", "f.yaml: line 2: unknown field `worker`"),
+            ("workers: 1\ndrainDelay: 15", "f.yaml: line 2: \"15\" is not a duration"),
+            ("workers: 1\nworkers: 2", "f.yaml: line 2: duplicate"),
+            (&format!("{route}  tennant: x"), "f.yaml: line 4: unknown field `tennant`"),
+            (
+                &format!("{route}- host: A.test.\n  backends: [b:1]"),
+                "f.yaml: line 4: duplicate route a.test, first given on line 2",
+            ),
+            (&format!("{route}- backends: [b:1]"), "f.yaml: line 4: a route needs"),
+            (&format!("{route}- host: b\n  backends: []"), "f.yaml: line 4: b has no backends"),
+            (
+                &format!("{route}- host: b\n  backends:\n  - b:1\n  - b"),
+                "f.yaml: line 7: \"b\" is not a backend",
+            ),
+            (&format!("{route}- host: b\n  backends: [b:1"), "f.yaml: line 5: "),
+            (&format!("{route}---\n{route}"), "f.yaml: line 5: "),
+        ] {
+            let error = parse(text.as_bytes()).unwrap_err();
+            assert!(error.starts_with(expected) && !error.contains('\n'), "{text:?}: {error}");
+        }
+        assert!(parse(b"a: 1\n\xff").unwrap_err().contains("line 2: the file is not UTF-8"));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn a_damaged_file_is_read_or_refused_by_name(
+            damage in vec((any::<prop::sample::Index>(), 9..127u8), 1..6),
+        ) {
+            let mut text = include_bytes!("../../tests/fixtures/config-v1.yaml").to_vec();
+            for (at, byte) in damage {
+                *at.get_mut(&mut text) = byte;
+            }
+            match parse(&text) {
+                Ok(routes) => prop_assert!(routes.iter().all(|route| !route.backends.is_empty())),
+                Err(error) => prop_assert!(error.starts_with("f.yaml: "), "{error}"),
+            }
+        }
+    }
+}

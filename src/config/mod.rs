@@ -1,0 +1,215 @@
+//! Settings, each from its flag, else the environment, else the file, else its default.
+
+mod file;
+mod options;
+mod routes;
+mod values;
+
+use std::collections::HashSet;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+use tracing::level_filters::LevelFilter;
+
+use crate::routing::{Limits, RouteKey, TenantLimits};
+use file::File;
+pub(crate) use options::Options;
+pub(crate) use routes::{DEFAULT_TENANT, StaticRoute, Target};
+pub(crate) use values::{
+    DomainTemplate, LogFormat, Pin, ServiceName, Span, Text, Timeout, UnixAddress,
+};
+
+pub(crate) const DEFAULT_ADMIN: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9143);
+const DEFAULT_PORT: u16 = 9142;
+
+pub(crate) struct Config {
+    pub(crate) fixed: Fixed,
+    pub(crate) live: Live,
+}
+
+/// What a running process can't change.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Fixed {
+    pub(crate) listen: Vec<SocketAddr>,
+    pub(crate) admin: SocketAddr,
+    pub(crate) admin_socket: Option<UnixAddress>,
+    pub(crate) workers: Option<NonZeroUsize>,
+    pub(crate) accept_proxy_protocol: Vec<IpNet>,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) drain: DrainTimes,
+    pub(crate) handover: Option<Handover>,
+    pub(crate) kubernetes: Option<Kubernetes>,
+    pub(crate) node: Option<NodeWatch>,
+    pub(crate) log_format: LogFormat,
+    pub(crate) log_level: LevelFilter,
+    pub(crate) log_connections: bool,
+    pub(crate) route_metrics: bool,
+}
+
+/// What a reload puts in force.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Live {
+    pub(crate) routes: Vec<StaticRoute>,
+    pub(crate) limits: Limits,
+    pub(crate) pins: Vec<Pin>,
+    pub(crate) backend_cidrs: Vec<IpNet>,
+    pub(crate) bare_host_ids: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Timeouts {
+    pub(crate) hello: Duration,
+    pub(crate) peer: Duration,
+    pub(crate) half_close: Duration,
+    pub(crate) idle: Option<Duration>,
+    pub(crate) api: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct DrainTimes {
+    pub(crate) delay: Duration,
+    pub(crate) window: Duration,
+    pub(crate) removal_grace: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Handover {
+    pub(crate) address: UnixAddress,
+    pub(crate) secret_file: Option<PathBuf>,
+    pub(crate) linger: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Kubernetes {
+    pub(crate) ingress_class: String,
+    pub(crate) domain_template: Option<DomainTemplate>,
+    pub(crate) namespaces: Vec<String>,
+    pub(crate) label_selector: Option<String>,
+    pub(crate) port_range: Option<RangeInclusive<u16>>,
+    pub(crate) publish_service: Option<ServiceName>,
+    pub(crate) node_name: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct NodeWatch {
+    pub(crate) name: String,
+    pub(crate) replica_service: Option<ServiceName>,
+}
+
+impl Config {
+    /// `flags` holds the environment's values too.
+    pub(crate) fn load(flags: &Options) -> Result<Self> {
+        let file = flags.config.as_deref().map(File::read).transpose()?;
+        Self::resolve(flags, file.unwrap_or_default())
+    }
+
+    pub(crate) fn parse(text: &[u8]) -> Result<Self> {
+        Self::resolve(&Options::default(), File::parse(Path::new("config"), text)?)
+    }
+
+    fn resolve(flags: &Options, File { options: file, routes }: File) -> Result<Self> {
+        macro_rules! pick {
+            ($name:ident) => {
+                flags.$name.clone().or_else(|| file.$name.clone())
+            };
+        }
+        // The same for a value that `Text` and its own type wrap, and for a list of them.
+        macro_rules! value {
+            ($name:ident) => {
+                pick!($name).map(|Text(value)| value.0)
+            };
+        }
+        macro_rules! values {
+            ($name:ident) => {
+                pick!($name).into_iter().flatten().map(|Text(value)| value.0).collect()
+            };
+        }
+        let seconds = Duration::from_secs;
+        let count = |limit: Option<NonZeroUsize>| limit.map(NonZeroUsize::get);
+
+        let publish_service = pick!(publish_service).map(|Text(service)| service);
+        let replica_service = pick!(replica_service).map(|Text(service)| service);
+        let mut namespaces: Vec<String> = values!(namespace);
+        namespaces.sort();
+        namespaces.dedup();
+        let mut listen: Vec<SocketAddr> = values!(listen);
+        if listen.is_empty() {
+            listen.push((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into());
+        }
+
+        let fixed = Fixed {
+            listen,
+            admin: value!(admin).unwrap_or(DEFAULT_ADMIN),
+            admin_socket: pick!(admin_socket).map(|Text(address)| address),
+            workers: pick!(workers),
+            accept_proxy_protocol: values!(accept_proxy_protocol),
+            timeouts: Timeouts {
+                hello: value!(hello_timeout).unwrap_or(seconds(10)),
+                peer: value!(peer_timeout).unwrap_or(seconds(30)),
+                half_close: value!(half_close_timeout).unwrap_or(seconds(30)),
+                idle: value!(idle_timeout),
+                api: value!(api_timeout).unwrap_or(seconds(60)),
+            },
+            drain: DrainTimes {
+                delay: value!(drain_delay).unwrap_or(seconds(15)),
+                window: value!(drain_window).unwrap_or(seconds(180)),
+                removal_grace: value!(removal_grace).unwrap_or(seconds(60)),
+            },
+            handover: pick!(handover).map(|Text(address)| Handover {
+                address,
+                secret_file: pick!(handover_secret_file),
+                linger: pick!(linger)
+                    .unwrap_or_else(|| std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()),
+            }),
+            node: value!(node_name).filter(|_| pick!(drain_with_node) != Some(false)).map(|name| {
+                NodeWatch { name, replica_service: replica_service.or(publish_service.clone()) }
+            }),
+            kubernetes: pick!(kubernetes).unwrap_or(false).then(|| Kubernetes {
+                ingress_class: value!(ingress_class).unwrap_or_else(|| "messina".into()),
+                domain_template: pick!(domain_template).map(|Text(template)| template),
+                namespaces,
+                label_selector: pick!(label_selector),
+                port_range: value!(port_range),
+                publish_service,
+                node_name: value!(node_name),
+            }),
+            log_format: pick!(log_format).unwrap_or_default(),
+            log_level: pick!(log_level).map_or(LevelFilter::INFO, |Text(level)| level),
+            log_connections: pick!(log_connections).unwrap_or(false),
+            route_metrics: pick!(route_metrics).unwrap_or(false),
+        };
+        let live = Live {
+            routes: flags.route.iter().cloned().chain(routes).collect(),
+            limits: Limits {
+                connections: count(pick!(max_connections)),
+                per_client: count(pick!(max_client_connections)),
+                waiting_hellos: count(pick!(max_waiting_hellos)),
+                hello_memory: count(pick!(max_hello_bytes)),
+                every_tenant: TenantLimits {
+                    max_connections: count(pick!(max_tenant_connections)),
+                    max_rate: pick!(max_tenant_rate),
+                },
+                tenants: file.tenants.clone(),
+            },
+            pins: pick!(pin_domain).into_iter().flatten().map(|Text(pin)| pin).collect(),
+            backend_cidrs: values!(backend_cidr),
+            bare_host_ids: pick!(bare_host_ids).unwrap_or(false),
+        };
+
+        let mut seen = HashSet::<&RouteKey>::new();
+        if let Some(twice) = flags.route.iter().find(|route| !seen.insert(&route.spec.key)) {
+            bail!("--route gives {} twice; list its backends together: A,B", twice.spec.key);
+        }
+        ensure!(
+            fixed.handover.is_some() || pick!(handover_secret_file).is_none(),
+            "--handover-secret-file needs --handover"
+        );
+        Ok(Self { fixed, live })
+    }
+}

@@ -1,0 +1,214 @@
+//! Every setting as the user writes it. `--drain-delay` is also `MESSINA_DRAIN_DELAY` and, in the
+//! file, `drainDelay`.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Arg, Args};
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+use tracing::level_filters::LevelFilter;
+
+use super::routes::{RouteEntry, StaticRoute};
+use super::values::*;
+use crate::routing::TenantLimits;
+
+const SWITCH: &str = "BOOL";
+
+const KUBERNETES: &str = "Kubernetes";
+const LIFECYCLE: &str = "Drain and upgrade";
+const LIMITS: &str = "Limits and timeouts";
+const OUTPUT: &str = "Logs and metrics";
+
+#[derive(Clone, Default, Args, Deserialize)]
+#[command(mut_args(as_switch))]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Options {
+    /// Settings and static routes, in YAML; routes and limits are re-read when it changes
+    #[arg(long, env = "MESSINA_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    pub(crate) config: Option<PathBuf>,
+
+    /// A static route; repeatable
+    #[arg(long, env = "MESSINA_ROUTE", value_name = "HOST=ADDR[,ADDR]", value_delimiter = ';')]
+    #[serde(skip)]
+    pub(super) route: Vec<StaticRoute>,
+
+    #[arg(skip)]
+    #[serde(deserialize_with = "super::routes::not_null")]
+    pub(super) routes: Vec<Spanned<RouteEntry>>,
+
+    /// Where clients connect; repeatable [default: port 9142, IPv4 and IPv6]
+    #[arg(long, env = "MESSINA_LISTEN", value_name = "ADDR", value_delimiter = ',')]
+    pub(super) listen: Option<Vec<Text<Address>>>,
+
+    /// Health, metrics and, for loopback callers, control [default: 127.0.0.1:9143]
+    #[arg(long, env = "MESSINA_ADMIN", value_name = "ADDR")]
+    pub(super) admin: Option<Text<Address>>,
+
+    /// The admin server on a Unix socket too, which always reaches this very process
+    #[arg(long, env = "MESSINA_ADMIN_SOCKET", value_name = "PATH")]
+    pub(super) admin_socket: Option<Text<UnixAddress>>,
+
+    /// Relay threads [default: the CPUs allowed to the process]
+    #[arg(long, env = "MESSINA_WORKERS", value_name = "N")]
+    pub(super) workers: Option<NonZeroUsize>,
+
+    /// Sources that must send a PROXY header; repeatable
+    #[arg(long, env = "MESSINA_ACCEPT_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',')]
+    pub(super) accept_proxy_protocol: Option<Vec<Text<Cidr>>>,
+
+    /// Also route a bare host id as <host-id>.cql.<domain>
+    #[arg(long, env = "MESSINA_BARE_HOST_IDS", value_name = SWITCH)]
+    pub(super) bare_host_ids: Option<bool>,
+
+    /// Take routes from the cluster, with in-cluster credentials or else the kubeconfig
+    #[arg(long, env = "MESSINA_KUBERNETES", value_name = SWITCH, help_heading = KUBERNETES)]
+    pub(super) kubernetes: Option<bool>,
+
+    /// Serve Ingresses of this class [default: messina]
+    #[arg(long, env = "MESSINA_INGRESS_CLASS", value_name = "NAME", help_heading = KUBERNETES)]
+    pub(super) ingress_class: Option<Text<ObjectName>>,
+
+    /// Route Scylla Operator's Services with no Ingress, as in {cluster}.{namespace}.example.com
+    #[arg(long, env = "MESSINA_DOMAIN_TEMPLATE", value_name = "TEMPLATE", help_heading = KUBERNETES)]
+    pub(super) domain_template: Option<Text<DomainTemplate>>,
+
+    /// Watch only these namespaces; repeatable
+    #[arg(long, env = "MESSINA_NAMESPACE", value_name = "NAME", value_delimiter = ',', help_heading = KUBERNETES)]
+    pub(super) namespace: Option<Vec<Text<ObjectName>>>,
+
+    /// Watch only the Ingresses, Services and EndpointSlices with these labels
+    #[arg(long, env = "MESSINA_LABEL_SELECTOR", value_name = "SELECTOR", help_heading = KUBERNETES)]
+    pub(super) label_selector: Option<String>,
+
+    /// Keep a domain, and all names below it, for a namespace; repeatable
+    #[arg(long, env = "MESSINA_PIN_DOMAIN", value_name = "DOMAIN=NAMESPACE", value_delimiter = ',', help_heading = KUBERNETES)]
+    pub(super) pin_domain: Option<Vec<Text<Pin>>>,
+
+    /// Confine discovered backends to these networks; repeatable
+    #[arg(long, env = "MESSINA_BACKEND_CIDR", value_name = "CIDR", value_delimiter = ',', help_heading = KUBERNETES)]
+    pub(super) backend_cidr: Option<Vec<Text<Cidr>>>,
+
+    /// The ports that Services may claim as port routes [default: none]
+    #[arg(long, env = "MESSINA_PORT_RANGE", value_name = "FIRST-LAST", help_heading = KUBERNETES)]
+    pub(super) port_range: Option<Text<PortRange>>,
+
+    /// Write this Service's addresses to our Ingresses' status, and Events for refused objects
+    #[arg(long, env = "MESSINA_PUBLISH_SERVICE", value_name = "NAMESPACE/NAME", help_heading = KUBERNETES)]
+    pub(super) publish_service: Option<Text<ServiceName>>,
+
+    /// The longest that a call to the API server may take, or a watch stay silent [default: 60s]
+    #[arg(long, env = "MESSINA_API_TIMEOUT", value_name = "D", help_heading = KUBERNETES)]
+    pub(super) api_timeout: Option<Text<Timeout>>,
+
+    /// The Node that this runs on, watched so as to drain before it goes
+    #[arg(long, env = "MESSINA_NODE_NAME", value_name = "NAME", help_heading = KUBERNETES)]
+    pub(super) node_name: Option<Text<ObjectName>>,
+
+    /// Drain when the Node is cordoned or marked for removal [default: true]
+    #[arg(long, env = "MESSINA_DRAIN_WITH_NODE", value_name = SWITCH, help_heading = KUBERNETES)]
+    pub(super) drain_with_node: Option<bool>,
+
+    /// The Service whose endpoints are the proxy's replicas [default: the published Service, else
+    /// `messina` in our namespace]
+    #[arg(long, env = "MESSINA_REPLICA_SERVICE", value_name = "NAMESPACE/NAME", help_heading = KUBERNETES)]
+    pub(super) replica_service: Option<Text<ServiceName>>,
+
+    /// Unready but still accepting, so that the balancer can move away [default: 15s]
+    #[arg(long, env = "MESSINA_DRAIN_DELAY", value_name = "D", help_heading = LIFECYCLE)]
+    pub(super) drain_delay: Option<Text<Span>>,
+
+    /// The time over which closes are spread, after the delay [default: 180s]
+    #[arg(long, env = "MESSINA_DRAIN_WINDOW", value_name = "D", help_heading = LIFECYCLE)]
+    pub(super) drain_window: Option<Text<Span>>,
+
+    /// How long a removed route or backend may come back before it is drained [default: 60s]
+    #[arg(long, env = "MESSINA_REMOVAL_GRACE", value_name = "D", help_heading = LIFECYCLE)]
+    pub(super) removal_grace: Option<Text<Span>>,
+
+    /// Unix socket (@: abstract) for passing live connections to a successor
+    #[arg(long, env = "MESSINA_HANDOVER", value_name = "PATH|@NAME", help_heading = LIFECYCLE)]
+    pub(super) handover: Option<Text<UnixAddress>>,
+
+    /// A secret that both sides of a hand-over must hold
+    #[arg(long, env = "MESSINA_HANDOVER_SECRET_FILE", value_name = "FILE", help_heading = LIFECYCLE)]
+    pub(super) handover_secret_file: Option<PathBuf>,
+
+    /// Wait for SIGTERM after handing over, rather than exit [default: true in a pod]
+    #[arg(long, env = "MESSINA_LINGER", value_name = SWITCH, help_heading = LIFECYCLE)]
+    pub(super) linger: Option<bool>,
+
+    /// Open connections in all [default: what the descriptor limit allows]
+    #[arg(long, env = "MESSINA_MAX_CONNECTIONS", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_connections: Option<NonZeroUsize>,
+
+    /// Open connections of each tenant [default: nine tenths of the total]
+    #[arg(long, env = "MESSINA_MAX_TENANT_CONNECTIONS", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_tenant_connections: Option<NonZeroUsize>,
+
+    /// New connections a second of each tenant [default: unlimited]
+    #[arg(long, env = "MESSINA_MAX_TENANT_RATE", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_tenant_rate: Option<NonZeroU32>,
+
+    #[arg(skip)]
+    pub(super) tenants: BTreeMap<String, TenantLimits>,
+
+    /// Open connections from each client address [default: unlimited]
+    #[arg(long, env = "MESSINA_MAX_CLIENT_CONNECTIONS", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_client_connections: Option<NonZeroUsize>,
+
+    /// Clients yet to finish their hello; beyond this the oldest is shed [default: 4096]
+    #[arg(long, env = "MESSINA_MAX_WAITING_HELLOS", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_waiting_hellos: Option<NonZeroUsize>,
+
+    /// Memory for unfinished hellos; beyond this the oldest is shed [default: 33554432]
+    #[arg(long, env = "MESSINA_MAX_HELLO_BYTES", value_name = "N", help_heading = LIMITS)]
+    pub(super) max_hello_bytes: Option<NonZeroUsize>,
+
+    /// The wait for a client's whole hello [default: 10s]
+    #[arg(long, env = "MESSINA_HELLO_TIMEOUT", value_name = "D", help_heading = LIMITS)]
+    pub(super) hello_timeout: Option<Text<Timeout>>,
+
+    /// How soon a peer that has vanished is noticed [default: 30s]
+    #[arg(long, env = "MESSINA_PEER_TIMEOUT", value_name = "D", help_heading = LIMITS)]
+    pub(super) peer_timeout: Option<Text<Timeout>>,
+
+    /// Once one side has closed, how long the other may stay silent [default: 30s]
+    #[arg(long, env = "MESSINA_HALF_CLOSE_TIMEOUT", value_name = "D", help_heading = LIMITS)]
+    pub(super) half_close_timeout: Option<Text<Timeout>>,
+
+    /// Close connections that are silent for this long [default: never]
+    #[arg(long, env = "MESSINA_IDLE_TIMEOUT", value_name = "D", help_heading = LIMITS)]
+    pub(super) idle_timeout: Option<Text<Timeout>>,
+
+    /// [default: text]
+    #[arg(long, env = "MESSINA_LOG_FORMAT", value_name = "FORMAT", help_heading = OUTPUT)]
+    pub(super) log_format: Option<LogFormat>,
+
+    /// off, error, warn, info or debug [default: info]
+    #[arg(long, env = "MESSINA_LOG_LEVEL", value_name = "LEVEL", help_heading = OUTPUT)]
+    pub(super) log_level: Option<Text<LevelFilter>>,
+
+    /// Log a line as each connection ends
+    #[arg(long, env = "MESSINA_LOG_CONNECTIONS", value_name = SWITCH, help_heading = OUTPUT)]
+    pub(super) log_connections: Option<bool>,
+
+    /// Export metrics for each route, beside those for each tenant
+    #[arg(long, env = "MESSINA_ROUTE_METRICS", value_name = SWITCH, help_heading = OUTPUT)]
+    pub(super) route_metrics: Option<bool>,
+}
+
+/// `--name` means true, and `--name=false` overrides the environment and the file.
+fn as_switch(arg: Arg) -> Arg {
+    if arg.get_value_names().is_none_or(|names| names[0] != SWITCH) {
+        return arg;
+    }
+    arg.num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .value_parser(BoolishValueParser::new())
+        .hide_possible_values(true)
+}

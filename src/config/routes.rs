@@ -1,0 +1,144 @@
+//! Static routes, from `--route` and from the file.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, de};
+use serde_saphyr::Spanned;
+
+use super::values::Text;
+use crate::routing::{Host, RouteKey, RouteSpec};
+
+pub(crate) const DEFAULT_TENANT: &str = "default";
+
+/// A route whose backends may still be names.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct StaticRoute {
+    pub(crate) spec: RouteSpec,
+    pub(crate) backends: Vec<Target>,
+}
+
+/// As in `--route`.
+impl FromStr for StaticRoute {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (host, backends) = text.split_once('=').ok_or("write HOST=ADDR[,ADDR]")?;
+        let Text(host) = host.parse()?;
+        let backends = backends.split(',').map(|text| text.trim().parse());
+        Ok(Self {
+            spec: RouteSpec::new(
+                RouteKey::Name(host, None),
+                DEFAULT_TENANT.into(),
+                "--route".into(),
+            ),
+            backends: backends.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Target {
+    Address(SocketAddr),
+    Name(Host, u16),
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid = || {
+            let forms = "192.0.2.1:9142, [2001:db8::1]:9142 or node.internal:9142";
+            format!("{text:?} is not a backend such as {forms}")
+        };
+        let (host, port) = text.rsplit_once(':').ok_or_else(invalid)?;
+        let port = port.parse::<NonZeroU16>().map_err(|_| invalid())?;
+        match (text.parse(), host.parse::<Host>()) {
+            (Ok(address), _) => Ok(Self::Address(address)),
+            (_, Ok(name)) if !name.is_wildcard() => Ok(Self::Name(name, port.get())),
+            _ => Err(invalid()),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Name(name, port) => write!(f, "{name}:{port}"),
+        }
+    }
+}
+
+/// One item under `routes:`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct RouteEntry {
+    host: Option<Text<Host>>,
+    port: Option<NonZeroU16>,
+    backends: Vec<Text<Target>>,
+    tenant: Option<Text<Label>>,
+    cluster: Option<Text<Label>>,
+    #[serde(default)]
+    proxy_protocol: bool,
+}
+
+#[derive(Clone)]
+struct Label(Arc<str>);
+
+impl FromStr for Label {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (1..=253).contains(&text.len()) && !text.contains(char::is_control) {
+            true => Ok(Self(text.into())),
+            false => Err(format!("{text:?} is not a name of 1 to 253 printable characters")),
+        }
+    }
+}
+
+/// A file cut off after `routes:` must not pass for one with no routes.
+pub(super) fn not_null<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Spanned<RouteEntry>>, D::Error> {
+    Option::deserialize(deserializer)?
+        .ok_or_else(|| de::Error::custom("`routes` has no value; write `routes: []` for none"))
+}
+
+/// Fails with the line at fault and the cause.
+pub(super) fn from_entries(
+    entries: Vec<Spanned<RouteEntry>>,
+    source: &Arc<str>,
+) -> Result<Vec<StaticRoute>, (u64, String)> {
+    let default_tenant = Arc::<str>::from(DEFAULT_TENANT);
+    let mut lines = HashMap::new();
+    let mut routes = Vec::with_capacity(entries.len());
+
+    for Spanned { value: entry, referenced, .. } in entries {
+        let line = referenced.line();
+        let key = match (entry.host, entry.port.map(NonZeroU16::get)) {
+            (Some(Text(host)), port) => RouteKey::Name(host, port),
+            (None, Some(port)) => RouteKey::Port(port),
+            (None, None) => return Err((line, "a route needs a `host` or a `port`".into())),
+        };
+        if entry.backends.is_empty() {
+            return Err((line, format!("{key} has no backends")));
+        }
+        if let Some(first) = lines.insert(key.clone(), line) {
+            return Err((line, format!("duplicate route {key}, first given on line {first}")));
+        }
+        let tenant = entry.tenant.map_or_else(|| default_tenant.clone(), |Text(Label(name))| name);
+        let spec = RouteSpec {
+            cluster: entry.cluster.map(|Text(Label(name))| name),
+            proxy_protocol: entry.proxy_protocol,
+            ..RouteSpec::new(key, tenant, source.clone())
+        };
+        let backends = entry.backends.into_iter().map(|Text(target)| target).collect();
+        routes.push(StaticRoute { spec, backends });
+    }
+    Ok(routes)
+}

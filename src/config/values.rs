@@ -1,0 +1,215 @@
+//! The kinds of value that settings take. Flags and the file parse them alike.
+
+use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, de};
+
+use crate::routing::Host;
+
+/// A value written as text, with stray spaces ignored.
+#[derive(Clone)]
+pub(crate) struct Text<T>(pub(crate) T);
+
+impl<T: FromStr<Err: Display>> FromStr for Text<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.trim().parse().map(Self).map_err(|error: T::Err| error.to_string())
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = serde_saphyr::Spanned::<String>::deserialize(deserializer)?;
+        let line = text.referenced.line();
+        text.value.parse().map_err(|cause| de::Error::custom(format!("line {line}: {cause}")))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// An address to listen on.
+#[derive(Clone)]
+pub(super) struct Address(pub(super) SocketAddr);
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let hint = "write an IP address and a port, as in 0.0.0.0:9142 or [::]:9142";
+        text.parse().map(Self).map_err(|_| format!("{text:?} is not an address: {hint}"))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Span(pub(crate) Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // Far beyond any use, and well within what the kernel's socket options hold.
+        const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+        match humantime::parse_duration(text) {
+            Ok(span) if span <= LONGEST => Ok(Self(span)),
+            Ok(_) => Err(format!("{text:?} is longer than a week")),
+            Err(error) => Err(format!("{text:?} is not a duration such as 30s or 2m: {error}")),
+        }
+    }
+}
+
+/// A span that is not zero.
+#[derive(Clone)]
+pub(crate) struct Timeout(pub(crate) Duration);
+
+impl FromStr for Timeout {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Span(Duration::ZERO) => Err("a timeout can't be zero".into()),
+            Span(span) => Ok(Self(span)),
+        }
+    }
+}
+
+/// A network, or one address.
+#[derive(Clone)]
+pub(super) struct Cidr(pub(super) IpNet);
+
+impl FromStr for Cidr {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        network.map(Self).map_err(|_| format!("{text:?} is not a network such as 192.0.2.0/24"))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct PortRange(pub(super) RangeInclusive<u16>);
+
+impl FromStr for PortRange {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        match (first.trim().parse(), last.trim().parse()) {
+            (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self(first..=last)),
+            _ => Err(format!("{text:?} is not a range of ports such as 20000-20999")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum UnixAddress {
+    Path(PathBuf),
+    Abstract(String),
+}
+
+impl FromStr for UnixAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix('@') {
+            _ if matches!(text, "" | "@") => Err("a socket needs a path or @name".into()),
+            _ if text.len() > 107 => Err(format!("{text:?} is over a Unix socket's 107 bytes")),
+            Some(name) => Ok(Self::Abstract(name.into())),
+            None => Ok(Self::Path(text.into())),
+        }
+    }
+}
+
+impl Display for UnixAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(f),
+            Self::Abstract(name) => write!(f, "@{name}"),
+        }
+    }
+}
+
+/// The name of a Kubernetes object, and so safe in a URL.
+#[derive(Clone)]
+pub(super) struct ObjectName(pub(super) String);
+
+impl FromStr for ObjectName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.');
+        match text.starts_with(char::is_alphanumeric) && text.chars().all(allowed) {
+            true => Ok(Self(text.into())),
+            false => Err(format!("{text:?} is not a Kubernetes name")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct ServiceName {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+}
+
+impl FromStr for ServiceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text.split_once('/').ok_or(format!("{text:?} is not NAMESPACE/NAME"))?;
+        let (ObjectName(namespace), ObjectName(name)) = (parts.0.parse()?, parts.1.parse()?);
+        Ok(Self { namespace, name })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Pin {
+    pub(crate) domain: Host,
+    pub(crate) namespace: String,
+}
+
+impl FromStr for Pin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text.split_once('=').ok_or(format!("{text:?} is not DOMAIN=NAMESPACE"))?;
+        let (Text::<Host>(domain), Text(ObjectName(namespace))) =
+            (parts.0.parse()?, parts.1.parse()?);
+        if domain.is_wildcard() {
+            return Err(format!("leave out the * in {domain}: a pin covers all names below it"));
+        }
+        Ok(Self { domain, namespace })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct DomainTemplate(String);
+
+impl DomainTemplate {
+    pub(crate) fn fill(&self, cluster: &str, namespace: &str) -> String {
+        self.0.replace("{cluster}", cluster).replace("{namespace}", namespace)
+    }
+}
+
+impl FromStr for DomainTemplate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let template = Self(text.into());
+        match format!("cql.{}", template.fill("a", "b")).parse::<Host>() {
+            Ok(_) => Ok(template),
+            Err(_) => Err(format!("{text:?} is not a domain with {{cluster}} and {{namespace}}")),
+        }
+    }
+}

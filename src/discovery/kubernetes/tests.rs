@@ -1,0 +1,343 @@
+//! From objects to a table, with no API server.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::cluster::Cluster;
+use super::objects::{Decoder, Kind};
+use super::watch::{Change, Key};
+use crate::config::Config;
+use crate::discovery::{claims, guard::Guard};
+use crate::routing::{Ledger, Role, Table};
+use crate::testing::objects::{Object, ingress, routed, service, slice};
+
+const ID: &str = "11111111-2222-4333-8444-555555555555";
+const UP: &str = "ready serving";
+
+/// One line for each route and then for each notice, sorted.
+fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<String> {
+    let Config { fixed, live } =
+        Config::parse(format!("kubernetes: true\n{config}").as_bytes()).unwrap();
+    let guard = Guard::with_interfaces(&fixed, &live, [].into());
+    let mut cluster = Cluster::new(0);
+    for Object(object) in objects {
+        let kind =
+            Kind::ALL.into_iter().find(|kind| object["kind"] == format!("{kind:?}")).unwrap();
+        let key: Key = serde_json::from_value(object["metadata"].clone()).unwrap();
+        let decoded =
+            Decoder::new(kind, fixed.kubernetes.clone().unwrap()).decode(&key, &object.to_string());
+        cluster.apply(kind, None, Change::Updated(key, decoded));
+    }
+    cluster.translate(&guard);
+
+    let statics: Vec<_> = live.routes.iter().map(|route| Arc::new(route.spec.clone())).collect();
+    let mut notices: Vec<_> = cluster.notices().cloned().collect();
+    let specs = claims::settle(&statics, cluster.claims().collect(), &live, &guard, &mut notices);
+    let table = Table::build(specs, &Table::default(), &Ledger::default(), Instant::now());
+
+    let routes = table.routes().map(|route| {
+        let backends = route.backends().map(|(role, backend)| match role {
+            Role::Preferred => format!(" {}", backend.address),
+            other => format!(" {other:?}({})", backend.address),
+        });
+        let header = if route.spec.proxy_protocol { " +PROXY" } else { "" };
+        format!("{} {}:{}{header}", route.spec.key, route.spec.tenant, backends.collect::<String>())
+    });
+    let notices = notices
+        .iter()
+        .chain(&table.notices)
+        .map(|it| format!("~ {}: {}", it.source, it.reason.label()));
+    let mut lines: Vec<_> = routes.chain(notices).collect();
+    lines.sort();
+    lines
+}
+
+/// A tenant's one route, with its Ingress edited.
+fn with_ingress(config: &str, edit: impl FnOnce(Object) -> Object) -> Vec<String> {
+    let [ingress, service, slice] = routed("a/db", "db.test", "192.0.2.1");
+    outcome(config, [edit(ingress), service, slice])
+}
+
+fn newer(objects: [Object; 3]) -> [Object; 3] {
+    objects.map(|object| object.with("/metadata/creationTimestamp", json!("2026-06-01T00:00:00Z")))
+}
+
+const SERVED: [&str; 1] = ["db.test a: 192.0.2.1:9142"];
+
+#[test]
+fn an_ingress_is_ours_by_class_name_or_legacy_annotation() {
+    let classless = |it: Object| it.with("/spec/ingressClassName", json!(""));
+    let haproxy = |it: Object| it.with("/spec/ingressClassName", json!("haproxy"));
+    assert_eq!(with_ingress("", |it| it), SERVED);
+    assert_eq!(
+        with_ingress("", |it| classless(it).annotated("kubernetes.io/ingress.class", "messina")),
+        SERVED
+    );
+    assert_eq!(
+        with_ingress("ingressClass: haproxy", |it| haproxy(it)
+            .annotated("haproxy.org/ssl-passthrough", "true")),
+        SERVED
+    );
+    assert!(with_ingress("", classless).is_empty() && with_ingress("", haproxy).is_empty());
+}
+
+#[test]
+fn a_service_port_by_name_or_number_leads_to_the_pods_port() {
+    let port = "/spec/rules/0/http/paths/0/backend/service/port";
+    let [ingress, service, slice] = routed("a/db", "db.test", "192.0.2.1");
+    let objects = [
+        ingress.with(port, json!({"number": 9042})),
+        service,
+        slice.with("/ports/2/port", json!(1234)),
+    ];
+    assert_eq!(outcome("", objects), ["db.test a: 192.0.2.1:1234"]);
+    assert_eq!(
+        with_ingress("", |it| it.with(port, json!({"name": "x"}))),
+        ["db.test a:", "~ Ingress a/db: no_service"]
+    );
+}
+
+#[test]
+fn what_cannot_be_passed_through_is_skipped_with_a_reason() {
+    let refused = |reason| [format!("~ Ingress a/db: {reason}")];
+    assert_eq!(
+        with_ingress("", |it| it.annotated("haproxy.org/ssl-passthrough", "false")),
+        refused("not_passthrough")
+    );
+    assert_eq!(
+        with_ingress("", |it| it.annotated("route.openshift.io/termination", "edge")),
+        refused("not_passthrough")
+    );
+    assert_eq!(
+        with_ingress("", |it| it.with("/spec/rules/0/host", json!(null))),
+        refused("unsupported")
+    );
+    assert_eq!(
+        with_ingress("", |it| it.with("/spec/rules/0/host", json!("a..b"))),
+        refused("invalid")
+    );
+    assert_eq!(
+        with_ingress("", |it| it.annotated("messina/proxy-protocol", "maybe")),
+        refused("invalid")
+    );
+    assert_eq!(with_ingress("", |it| it.with("/spec/rules", json!(7))), refused("undecodable"));
+}
+
+#[test]
+fn external_names_fqdn_slices_and_loopback_are_refused() {
+    let [ingress, service, healthy] = routed("a/db", "db.test", "192.0.2.1");
+    let external = service.clone().with("/spec/type", json!("ExternalName"));
+    assert_eq!(
+        outcome("", [ingress.clone(), external, healthy.clone()]),
+        ["db.test a:", "~ Ingress a/db: unsupported"]
+    );
+
+    let fqdn =
+        |name, of| slice(name, of, &[("db.internal", UP)]).with("/addressType", json!("FQDN"));
+    let loopback = slice("a/lo", "db", &[("127.0.0.1", UP)]);
+    assert_eq!(
+        outcome(
+            "",
+            [ingress, service, healthy, fqdn("a/f", "db"), fqdn("a/g", "unrouted"), loopback]
+        ),
+        [SERVED[0], "~ EndpointSlice a/f: unsupported", "~ Ingress a/db: forbidden_address"]
+    );
+}
+
+#[test]
+fn the_operators_services_give_the_same_names_once_a_template_is_set() {
+    let typed =
+        |id, kind| service(id).labelled("scylla-operator.scylladb.com/scylla-service-type", kind);
+    let objects = [
+        typed("a/shop-client", "identity"),
+        typed("a/shop-0", "member").annotated("internal.scylla-operator.scylladb.com/host-id", ID),
+        typed("a/shop-1", "member"),
+        slice("a/s", "shop-0", &[("192.0.2.1", "ready")]),
+    ];
+    assert!(outcome("", objects.clone()).is_empty());
+
+    let template = "domainTemplate: '{cluster}.{namespace}.test'";
+    let expected = [format!("{ID}.cql.shop.a.test a: 192.0.2.1:9142"), "cql.shop.a.test a:".into()];
+    assert_eq!(outcome(template, objects.clone()), expected);
+    let twin = ingress("a/shop-client-cql", "cql.shop.a.test", "shop-client");
+    assert_eq!(outcome(template, objects.into_iter().chain([twin])), expected);
+}
+
+#[test]
+fn an_annotated_service_needs_no_ingress() {
+    let [_, service, slice] = routed("a/db", "", "192.0.2.1");
+    let service =
+        service.annotated("messina/hosts", "One.test, *.two.test").annotated("messina/port", "cql");
+    assert_eq!(
+        outcome("", [service, slice]),
+        ["*.two.test a: 192.0.2.1:9042", "one.test a: 192.0.2.1:9042"]
+    );
+}
+
+#[test]
+fn new_connections_go_to_the_best_group_of_endpoints_and_the_rest_are_withheld() {
+    let pods = [
+        ("192.0.2.1", UP),
+        ("192.0.2.2", "ready"),
+        ("192.0.2.3", "ready serving terminating"),
+        ("192.0.2.4", "ready terminating"),
+        ("192.0.2.5", ""),
+    ];
+    for first in 0..pods.len() {
+        let objects = [
+            ingress("a/db", "db.test", "db"),
+            service("a/db"),
+            slice("a/db", "db", &pods[first..]),
+        ];
+        let backends = pods.iter().enumerate().skip(first).map(|(index, (ip, _))| {
+            match index == first && index < 3 {
+                true => format!(" {ip}:9142"),
+                false => format!(" Withheld({ip}:9142)"),
+            }
+        });
+        assert_eq!(outcome("", objects), [format!("db.test a:{}", backends.collect::<String>())]);
+    }
+}
+
+#[test]
+fn slices_are_joined_without_repeats_and_a_pods_second_family_is_its_fallback() {
+    let objects = |family| {
+        [
+            ingress("a/db", "db.test", "db"),
+            service("a/db").with("/spec/ipFamilies", json!([family])),
+            slice("a/one", "db", &[("192.0.2.1", UP)]),
+            slice("a/again", "db", &[("192.0.2.1", "")]),
+            slice("a/six", "db", &[("2001:db8::1", UP)]),
+        ]
+    };
+    assert_eq!(
+        outcome("", objects("IPv4")),
+        ["db.test a: 192.0.2.1:9142 Fallback([2001:db8::1]:9142)"]
+    );
+    assert_eq!(
+        outcome("", objects("IPv6")),
+        ["db.test a: Fallback(192.0.2.1:9142) [2001:db8::1]:9142"]
+    );
+}
+
+#[test]
+fn the_oldest_claim_wins_in_any_order_on_every_listener_and_a_static_route_beats_it() {
+    let [young, service, slice] = newer(routed("a/db", "db.test", "192.0.2.1"));
+    let young = young.annotated("messina/listener-ports", "9142=9142");
+    let mut objects = [[young, service, slice], routed("b/db", "DB.test", "192.0.2.2")].concat();
+    let expected =
+        ["db.test b: 192.0.2.2:9142", "~ Ingress a/db: conflict", "~ Ingress a/db: conflict"];
+    assert_eq!(outcome("", objects.clone()), expected);
+    objects.reverse();
+    assert_eq!(outcome("", objects), expected);
+
+    let routes = "routes: [{host: db.test, backends: [x:1]}]";
+    assert_eq!(with_ingress(routes, |it| it), ["db.test default:", "~ Ingress a/db: conflict"]);
+}
+
+#[test]
+fn node_names_belong_to_the_owner_of_the_any_node_name() {
+    let objects = [
+        newer(routed("a/any", "cql.shop.test", "192.0.2.1")),
+        newer(routed("a/node", "n1.cql.shop.test", "192.0.2.1")),
+        routed("b/node", "n1.cql.shop.test", "192.0.2.2"),
+        routed("b/rest", "*.cql.shop.test", "192.0.2.2"),
+    ];
+    assert_eq!(
+        outcome("", objects.concat()),
+        [
+            "cql.shop.test a: 192.0.2.1:9142",
+            "n1.cql.shop.test a: 192.0.2.1:9142",
+            "~ Ingress b/node: conflict",
+            "~ Ingress b/rest: conflict"
+        ]
+    );
+}
+
+#[test]
+fn a_pin_beats_both_age_and_specificity() {
+    let objects = [
+        newer(routed("a/db", "*.shop.test", "192.0.2.1")),
+        routed("b/db", "db.shop.test", "192.0.2.2"),
+    ];
+    assert_eq!(
+        outcome("pinDomain: [shop.test=a]", objects.concat()),
+        ["*.shop.test a: 192.0.2.1:9142", "~ Ingress b/db: pinned"]
+    );
+    assert_eq!(
+        outcome("pinDomain: [shop.test=a, db.shop.test=b]", objects.concat())
+            .iter()
+            .filter(|it| it.starts_with('~'))
+            .count(),
+        0
+    );
+}
+
+#[test]
+fn a_pod_address_listed_in_two_namespaces_is_flagged() {
+    let objects =
+        [routed("a/db", "a.test", "192.0.2.1"), newer(routed("b/db", "b.test", "192.0.2.1"))];
+    assert_eq!(outcome("", objects.concat())[2], "~ Ingress b/db: shared_address");
+}
+
+#[test]
+fn annotations_turn_on_proxy_headers_and_choose_ports() {
+    let proxied = [format!("{} +PROXY", SERVED[0])];
+    assert_eq!(
+        with_ingress("", |it| it.annotated("haproxy.org/send-proxy-protocol", "proxy-v2")),
+        proxied
+    );
+    assert_eq!(with_ingress("", |it| it.annotated("messina/proxy-protocol", "true")), proxied);
+
+    let ports = |it: Object| {
+        it.annotated("messina/backend-port", "9242")
+            .annotated("messina/listener-ports", "19142=19242, 1=2")
+    };
+    assert_eq!(
+        with_ingress("listen: ['[::]:9142', '[::]:19142']", ports),
+        [
+            "db.test a: 192.0.2.1:9242",
+            "db.test:19142 a: 192.0.2.1:19242",
+            "~ Ingress a/db: port_unavailable"
+        ]
+    );
+}
+
+#[test]
+fn port_routes_stay_within_the_range_and_go_to_the_oldest_claim() {
+    let claim = |[_, service, slice]: [Object; 3], ports| {
+        [service.annotated("messina/port-routes", ports), slice]
+    };
+    let objects = [
+        claim(newer(routed("a/db", "", "192.0.2.1")), "20001=cql, 20002=9242"),
+        claim(routed("b/db", "", "192.0.2.2"), "20001=cql, 22=cql"),
+    ];
+    assert_eq!(
+        outcome("portRange: 20000-20009", objects.concat()),
+        [
+            ":20001 b: 192.0.2.2:9042",
+            ":20002 a: 192.0.2.1:9242",
+            "~ Service a/db: conflict",
+            "~ Service b/db: port_unavailable"
+        ]
+    );
+}
+
+#[test]
+fn a_bare_host_id_is_an_alias_that_a_later_claim_cannot_take() {
+    let objects = [
+        routed("a/db", &format!("{ID}.cql.a.test"), "192.0.2.1"),
+        newer(routed("b/db", ID, "192.0.2.2")),
+    ];
+    assert_eq!(outcome("", objects[0].clone()).len(), 1);
+    assert_eq!(
+        outcome("bareHostIds: true", objects.concat()),
+        [
+            format!("{ID} a: 192.0.2.1:9142"),
+            format!("{ID}.cql.a.test a: 192.0.2.1:9142"),
+            "~ Ingress b/db: conflict".into()
+        ]
+    );
+}

@@ -1,0 +1,191 @@
+//! Keeps one schedule for each cluster, however many drains concern it, and says what is due.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::schedule::{Cluster, Schedule, schedule};
+use crate::proxy::{ConnectionId, Order};
+use crate::routing::Node;
+use crate::tally::Outcome;
+
+/// The tenant, and its cluster where that is known.
+pub(super) type ClusterKey = (Arc<str>, Option<Arc<str>>);
+
+/// The connections of one cluster that are to close.
+pub(super) struct Doomed {
+    pub(super) nodes: BTreeMap<Node, Vec<ConnectionId>>,
+    pub(super) deadline: Instant,
+    /// The process ends at the deadline, so an existing schedule must yield to it.
+    pub(super) is_final: bool,
+}
+
+impl Doomed {
+    fn ids(&self) -> impl Iterator<Item = ConnectionId> {
+        self.nodes.values().flatten().copied()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pacer {
+    plans: BTreeMap<ClusterKey, Plan>,
+}
+
+struct Plan {
+    /// Those not yet told to close, soonest first.
+    queue: VecDeque<(Instant, ConnectionId)>,
+    closing: HashSet<ConnectionId>,
+    deadline: Instant,
+    patience: Duration,
+    gap: Duration,
+    /// A new schedule for this cluster should not begin before the old one's gap has passed.
+    recovered_at: Instant,
+}
+
+impl Pacer {
+    /// Takes everything that is now to close. A cluster is scheduled afresh only if it has gained
+    /// connections, so that one cluster's changes never disturb another's turns.
+    /// Returns how many new schedules are cramped.
+    pub(super) fn update(&mut self, doomed: BTreeMap<ClusterKey, Doomed>, now: Instant) -> usize {
+        self.plans.retain(|key, _| doomed.contains_key(key));
+        let (mut fresh, mut clusters) = (Vec::new(), Vec::new());
+
+        for (key, mut doomed) in doomed {
+            let (mut closing, mut start) = (HashSet::new(), now);
+            if let Some(plan) = self.plans.get_mut(&key) {
+                let ids: HashSet<_> = doomed.ids().collect();
+                plan.queue.retain(|(_, id)| ids.contains(id));
+                plan.closing.retain(|id| ids.contains(id));
+                let has_gained = ids.len() > plan.queue.len() + plan.closing.len();
+                if !has_gained && !(doomed.is_final && doomed.deadline != plan.deadline) {
+                    continue;
+                }
+                let latest_start = now + doomed.deadline.saturating_duration_since(now) / 4;
+                start = plan.recovered_at.clamp(now, latest_start);
+                closing = std::mem::take(&mut plan.closing);
+                doomed.nodes.values_mut().for_each(|ids| ids.retain(|id| !closing.contains(id)));
+            }
+            let window = doomed.deadline.saturating_duration_since(start);
+            fresh.push((key, closing, start, doomed.deadline));
+            clusters.push(cluster(doomed.nodes.into_values(), window, |id| *id));
+        }
+
+        let schedules = schedule(clusters);
+        let cramped = schedules.iter().filter(|schedule| schedule.is_cramped()).count();
+        for ((key, closing, start, deadline), schedule) in fresh.into_iter().zip(schedules) {
+            let Schedule { turns, patience, gap } = schedule;
+            let queue = turns.into_iter().flatten().map(|(at, id)| (start + at, id)).collect();
+            self.plans
+                .insert(key, Plan { queue, closing, deadline, patience, gap, recovered_at: start });
+        }
+        cramped
+    }
+
+    pub(super) fn take_due(&mut self, now: Instant) -> Vec<(ConnectionId, Order)> {
+        let mut orders = Vec::new();
+        self.plans.retain(|_, plan| {
+            while let Some((_, id)) = plan.queue.pop_front_if(|(at, _)| *at <= now) {
+                plan.closing.insert(id);
+                plan.recovered_at = now + plan.patience + plan.gap;
+                orders.push((id, Order::Close(plan.patience)));
+            }
+            let is_over = plan.deadline <= now;
+            if is_over {
+                orders.extend(plan.closing.iter().map(|id| (*id, Order::Abort(Outcome::Drained))));
+            }
+            !is_over
+        });
+        orders
+    }
+
+    pub(super) fn next_due(&self) -> Option<Instant> {
+        let next = |plan: &Plan| plan.queue.front().map_or(plan.deadline, |(at, _)| *at);
+        self.plans.values().map(next).min()
+    }
+}
+
+/// A client opens its connections to a node together. Scattering them means that it loses one at a
+/// time, and Java and Rust drivers then keep the host up throughout.
+pub(super) fn cluster<T>(
+    nodes: impl Iterator<Item = Vec<T>>,
+    window: Duration,
+    id: impl Fn(&T) -> ConnectionId,
+) -> Cluster<T> {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mut nodes: Vec<_> = nodes.filter(|connections| !connections.is_empty()).collect();
+    for connections in &mut nodes {
+        connections.sort_by_key(|connection| id(connection).wrapping_mul(GOLDEN_RATIO));
+    }
+    Cluster { nodes, window }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// Connection `id` belongs to node `id / 10`.
+    fn doomed(
+        tenant: &str,
+        ids: &[u64],
+        deadline: Instant,
+        is_final: bool,
+    ) -> (ClusterKey, Doomed) {
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        for &id in ids {
+            nodes.entry(Node::Pod((id / 10).to_string().into())).or_default().push(id);
+        }
+        ((tenant.into(), None), Doomed { nodes, deadline, is_final })
+    }
+
+    /// Runs the clock to `until`, and returns when each close was ordered.
+    fn run(pacer: &mut Pacer, until: Instant) -> Vec<(Instant, u64)> {
+        let mut closes = Vec::new();
+        while let Some(now) = pacer.next_due().filter(|due| *due <= until) {
+            let due = pacer.take_due(now).into_iter();
+            closes.extend(
+                due.filter(|(_, order)| matches!(order, Order::Close(_))).map(|(id, _)| (now, id)),
+            );
+        }
+        closes
+    }
+
+    #[test]
+    fn another_clusters_drain_leaves_a_schedule_as_it_was() {
+        let (start, ids) = (Instant::now(), [0, 10, 20]);
+        let a = || doomed("a", &ids, start + 180 * SECOND, false);
+        let (mut alone, mut disturbed) = (Pacer::default(), Pacer::default());
+        alone.update([a()].into(), start);
+        disturbed.update([a()].into(), start);
+        disturbed
+            .update([a(), doomed("b", &[99], start + 9 * SECOND, false)].into(), start + SECOND);
+        let mut closes = run(&mut disturbed, start + 180 * SECOND);
+        closes.retain(|(_, id)| *id != 99);
+        assert_eq!(closes, run(&mut alone, start + 180 * SECOND));
+    }
+
+    #[test]
+    fn a_shutdown_takes_over_a_drain_and_still_leaves_a_gap() {
+        let (start, ids) = (Instant::now(), [0, 10, 20]);
+        let mut pacer = Pacer::default();
+        pacer.update([doomed("a", &ids, start + 600 * SECOND, false)].into(), start);
+        assert_eq!(run(&mut pacer, start + SECOND), [(start, 0)]);
+
+        pacer.update([doomed("a", &ids, start + 41 * SECOND, true)].into(), start + SECOND);
+        let closes = run(&mut pacer, start + 41 * SECOND);
+        assert_eq!(closes.iter().map(|(_, id)| *id).collect::<Vec<_>>(), [10, 20]);
+        assert!(closes[0].0 >= start + 3 * SECOND && closes[1].0 >= closes[0].0 + 3 * SECOND);
+    }
+
+    #[test]
+    fn a_reprieved_connection_is_spared_and_a_straggler_is_aborted() {
+        let (start, mut pacer) = (Instant::now(), Pacer::default());
+        let deadline = start + 20 * SECOND;
+        pacer.update([doomed("a", &[0, 10], deadline, false)].into(), start);
+        pacer.update([doomed("a", &[0], deadline, false)].into(), start);
+        assert_eq!(run(&mut pacer, deadline - SECOND), [(start, 0)]);
+        assert!(matches!(pacer.take_due(deadline)[..], [(0, Order::Abort(Outcome::Drained))]));
+        assert_eq!(pacer.next_due(), None);
+    }
+}

@@ -1,0 +1,155 @@
+//! Messages and descriptors over a Unix socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown,
+};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::message::{HEADER, Message};
+
+/// The kernel allows 253 in one message.
+pub(super) const MOST_DESCRIPTORS: usize = 128;
+
+/// From a peer that has yet to prove itself, and from a successor at any time.
+pub(super) const SMALL: usize = 4096;
+
+/// A batch whose every pipe is full, with room for later releases to grow.
+pub(super) const LARGE: usize = 128 << 20;
+
+pub(super) struct Channel {
+    stream: UnixStream,
+    patience: Duration,
+    /// What has come of the next message, so that receiving can be cancelled and resumed.
+    frame: Vec<u8>,
+    filled: usize,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Channel {
+    /// Refuses a peer that runs as another user.
+    pub(super) fn new(stream: UnixStream, patience: Duration) -> Result<Self> {
+        let (theirs, ours) = (stream.peer_cred()?.uid(), rustix::process::geteuid().as_raw());
+        ensure!(theirs == ours, "the peer runs as user {theirs}, and this process as {ours}");
+        Ok(Self { stream, patience, frame: vec![0; HEADER], filled: 0, descriptors: Vec::new() })
+    }
+
+    pub(super) async fn send(
+        &mut self,
+        message: &Message,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<()> {
+        let frame = message.encode()?;
+        let sending = async {
+            let (mut rest, mut descriptors) = (&frame[..], descriptors);
+            while !rest.is_empty() {
+                let attempt = || send(&self.stream, rest, descriptors);
+                rest = &rest[self.stream.async_io(Interest::WRITABLE, attempt).await?..];
+                descriptors = &[];
+            }
+            io::Result::Ok(())
+        };
+        timeout(self.patience, sending)
+            .await
+            .context("the peer stopped reading")?
+            .context("the peer has gone")
+    }
+
+    /// `None` if the peer has closed between messages.
+    pub(super) async fn receive(
+        &mut self,
+        limit: usize,
+    ) -> Result<Option<(Message, Vec<OwnedFd>)>> {
+        match timeout(self.patience, self.next(limit)).await {
+            Ok(received) => received,
+            // From here on the peer's sends fail. So a message is either read below or known by its
+            // sender not to have arrived, and the two sides can't disagree about an `Ack`.
+            Err(_) => {
+                rustix::net::shutdown(&self.stream, Shutdown::Read)?;
+                self.next(limit).await?.context("the peer did not answer in time").map(Some)
+            }
+        }
+    }
+
+    /// As `receive`, where the peer has no business leaving.
+    pub(super) async fn expect(&mut self, limit: usize) -> Result<(Message, Vec<OwnedFd>)> {
+        match self.receive(limit).await?.context("the peer has gone")? {
+            (Message::Refusal { reason }, _) => {
+                bail!("the peer refused: {}", reason.escape_debug())
+            }
+            received => Ok(received),
+        }
+    }
+
+    /// Tells the peer why, if it still listens.
+    pub(super) async fn refuse(&mut self, error: &anyhow::Error) {
+        let _ = self
+            .send(&Message::Refusal { reason: format!("{:.1000}", format!("{error:#}")) }, &[])
+            .await;
+    }
+
+    async fn next(&mut self, limit: usize) -> Result<Option<(Message, Vec<OwnedFd>)>> {
+        loop {
+            if let Some(header) = self.frame[..self.filled].first_chunk() {
+                let length = HEADER + Message::length(*header, limit)?;
+                if self.filled == length {
+                    let frame = std::mem::replace(&mut self.frame, vec![0; HEADER]);
+                    self.filled = 0;
+                    let descriptors = std::mem::take(&mut self.descriptors);
+                    return Ok(Some((Message::decode(&frame[HEADER..])?, descriptors)));
+                }
+                self.frame.resize(length, 0);
+            }
+            let attempt =
+                || receive(&self.stream, &mut self.frame[self.filled..], &mut self.descriptors);
+            match self.stream.async_io(Interest::READABLE, attempt).await {
+                Ok(0) if self.filled == 0 => return Ok(None),
+                Ok(0) => bail!("the peer left in the middle of a message"),
+                Ok(length) => self.filled += length,
+                // A peer that closes with our message unread resets the socket.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+            ensure!(self.descriptors.len() <= MOST_DESCRIPTORS, "too many descriptors");
+        }
+    }
+}
+
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS));
+
+fn send(stream: &UnixStream, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(io::Error::other("too many descriptors for one message"));
+    }
+    Ok(rustix::net::sendmsg(stream, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+}
+
+fn receive(
+    stream: &UnixStream,
+    bytes: &mut [u8],
+    descriptors: &mut Vec<OwnedFd>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let buffers = &mut [IoSliceMut::new(bytes)];
+    let received = rustix::net::recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = message {
+            descriptors.extend(passed);
+        }
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(io::Error::other("out of file descriptors"));
+    }
+    Ok(received.bytes)
+}

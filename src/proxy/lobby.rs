@@ -1,0 +1,70 @@
+//! The clients that have yet to finish their hello, bounded in number and in memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Connection, ConnectionId, Order};
+use crate::tally::Outcome;
+
+/// When it is full the oldest is shed. A real client is here for a round trip, so it is never
+/// the oldest of thousands.
+#[derive(Default)]
+pub(crate) struct Lobby(Mutex<Waiting>);
+
+#[derive(Default)]
+struct Waiting {
+    clients: BTreeMap<ConnectionId, (Arc<Connection>, usize)>,
+    bytes: usize,
+}
+
+impl Lobby {
+    pub(super) fn enter(&self, connection: &Arc<Connection>, room: usize) -> Place<'_> {
+        let mut waiting = self.0.lock();
+        while waiting.clients.len() >= room && waiting.shed_oldest(Outcome::ShedForCount) {}
+        waiting.clients.insert(connection.id, (Arc::clone(connection), 0));
+        Place { lobby: self, id: connection.id }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.0.lock().clients.len()
+    }
+}
+
+impl Waiting {
+    fn shed_oldest(&mut self, outcome: Outcome) -> bool {
+        let Some((_, (connection, bytes))) = self.clients.pop_first() else {
+            return false;
+        };
+        self.bytes -= bytes;
+        connection.order(Order::Abort(outcome));
+        true
+    }
+}
+
+pub(super) struct Place<'a> {
+    lobby: &'a Lobby,
+    id: ConnectionId,
+}
+
+impl Place<'_> {
+    /// Records the memory that this client's unfinished hello takes.
+    pub(super) fn holds(&self, bytes: usize, limit_for_all: usize) {
+        let waiting = &mut *self.lobby.0.lock();
+        if let Some((_, held)) = waiting.clients.get_mut(&self.id) {
+            waiting.bytes = waiting.bytes - *held + bytes;
+            *held = bytes;
+        }
+        while waiting.bytes > limit_for_all && waiting.shed_oldest(Outcome::ShedForMemory) {}
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut waiting = self.lobby.0.lock();
+        if let Some((_, bytes)) = waiting.clients.remove(&self.id) {
+            waiting.bytes -= bytes;
+        }
+    }
+}

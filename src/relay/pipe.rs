@@ -1,0 +1,117 @@
+//! Pipes for splice(2), lent for one transfer at a time.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rustix::pipe::{self, PipeFlags, SpliceFlags};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::tally::Counter;
+
+/// The most that one turn moves, and so the longest that a stream keeps others waiting.
+const PIPE_SIZE: usize = 256 * 1024;
+
+/// The kernel's default. A user over its pipe quota gets less, and then copying is cheaper.
+const USEFUL_SIZE: usize = 64 * 1024;
+
+pub(crate) struct Pipes {
+    spare: Mutex<Vec<Pipe>>,
+    quota: Arc<Semaphore>,
+    /// The kernel refused a pipe; don't ask again before the next `trim`.
+    refused: AtomicBool,
+    /// Transfers that were copied for want of a pipe.
+    pub(crate) shortages: Counter,
+}
+
+impl Pipes {
+    pub(crate) fn new(most: usize) -> Self {
+        Self {
+            spare: Mutex::default(),
+            quota: Arc::new(Semaphore::new(most)),
+            refused: AtomicBool::new(false),
+            shortages: Counter::new(),
+        }
+    }
+
+    pub(super) fn borrow(&self) -> Option<Pipe> {
+        let spare = self.spare.lock().pop();
+        let pipe = spare.or_else(|| self.open());
+        if pipe.is_none() {
+            self.shortages.add(1);
+        }
+        pipe
+    }
+
+    fn open(&self) -> Option<Pipe> {
+        if self.refused.load(Relaxed) {
+            return None;
+        }
+        let permit = Arc::clone(&self.quota).try_acquire_owned().ok()?;
+        Pipe::open(permit).inspect_err(|_| self.refused.store(true, Relaxed)).ok()
+    }
+
+    /// A pipe that still holds bytes is closed, so that they can't reach another connection.
+    pub(super) fn give_back(&self, pipe: Pipe) {
+        if pipe.is_empty() {
+            self.spare.lock().push(pipe);
+        }
+    }
+
+    /// Closes the spare pipes. Call it now and then: a stream soon opens another.
+    pub(crate) fn trim(&self) {
+        drop(std::mem::take(&mut *self.spare.lock()));
+        self.refused.store(false, Relaxed);
+    }
+}
+
+pub(super) struct Pipe {
+    reader: io::PipeReader,
+    writer: OwnedFd,
+    held: usize,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Pipe {
+    fn open(permit: OwnedSemaphorePermit) -> io::Result<Self> {
+        let (reader, writer) = pipe::pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC)?;
+        if let Err(error) = pipe::fcntl_setpipe_size(&writer, PIPE_SIZE)
+            && pipe::fcntl_getpipe_size(&writer)? < USEFUL_SIZE
+        {
+            return Err(error.into());
+        }
+        Ok(Self { reader: reader.into(), writer, held: 0, _permit: permit })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.held == 0
+    }
+
+    /// Only an empty pipe is filled. `WouldBlock` could otherwise mean that the pipe has no free
+    /// slot, and taking that for a drained socket would strand the rest of a response.
+    pub(super) fn fill(&mut self, socket: impl AsFd) -> io::Result<usize> {
+        debug_assert!(self.is_empty());
+        self.held = splice(socket, &self.writer, PIPE_SIZE)?;
+        Ok(self.held)
+    }
+
+    pub(super) fn empty_into(&mut self, socket: impl AsFd) -> io::Result<usize> {
+        let moved = splice(&self.reader, socket, self.held)?;
+        self.held -= moved;
+        Ok(moved)
+    }
+
+    pub(super) fn take_bytes(&mut self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.held];
+        self.reader.read_exact(&mut bytes)?;
+        self.held = 0;
+        Ok(bytes)
+    }
+}
+
+/// Never with `SpliceFlags::MORE`, which corks the socket for 200 ms.
+fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
+    Ok(pipe::splice(from, None, to, None, most, SpliceFlags::NONBLOCK)?)
+}

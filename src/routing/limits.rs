@@ -1,0 +1,102 @@
+//! The administrator's limits, which travel with the table so that they change live.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Limits {
+    pub(crate) connections: Option<usize>,
+    pub(crate) per_client: Option<usize>,
+    pub(crate) waiting_hellos: Option<usize>,
+    pub(crate) hello_memory: Option<usize>,
+    pub(crate) every_tenant: TenantLimits,
+    pub(crate) tenants: BTreeMap<String, TenantLimits>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct TenantLimits {
+    pub(crate) max_connections: Option<usize>,
+    pub(crate) max_rate: Option<NonZeroU32>,
+}
+
+impl Limits {
+    /// `capacity` is what the descriptor limit allows; no setting goes above it.
+    pub(crate) fn total(&self, capacity: usize) -> usize {
+        self.connections.map_or(capacity, |limit| limit.min(capacity))
+    }
+
+    /// By default a tenant leaves the last tenth to the others.
+    pub(crate) fn tenant_connections(&self, tenant: &str, capacity: usize) -> usize {
+        let total = self.total(capacity);
+        let own = self.tenants.get(tenant).and_then(|limits| limits.max_connections);
+        let configured = own.or(self.every_tenant.max_connections);
+        configured.unwrap_or((total - total.div_ceil(10)).max(1))
+    }
+
+    pub(crate) fn tenant_rate(&self, tenant: &str) -> Option<NonZeroU32> {
+        let own = self.tenants.get(tenant).and_then(|limits| limits.max_rate);
+        own.or(self.every_tenant.max_rate)
+    }
+
+    /// A real hello follows its handshake within a round trip, so few ever wait at once.
+    pub(crate) fn waiting_hellos(&self) -> usize {
+        self.waiting_hellos.unwrap_or(4096)
+    }
+
+    /// Room for every waiting client to have sent a post-quantum hello, twice over.
+    pub(crate) fn hello_memory(&self) -> usize {
+        self.hello_memory.unwrap_or(32 << 20)
+    }
+}
+
+/// Admits a number of events a second, with up to a second's worth at once.
+#[derive(Debug, Default)]
+pub(crate) struct Pace {
+    paid_until: Mutex<Option<Instant>>,
+}
+
+impl Pace {
+    pub(crate) fn admits(&self, per_second: NonZeroU32, now: Instant) -> bool {
+        const SECOND: Duration = Duration::from_secs(1);
+        let mut paid_until = self.paid_until.lock();
+        let next = paid_until.map_or(now, |until| until.max(now)) + SECOND / per_second.get();
+        let admitted = next <= now + SECOND;
+        if admitted {
+            *paid_until = Some(next);
+        }
+        admitted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenants_own_limit_beats_the_default_which_spares_a_tenth() {
+        let mut limits = Limits::default();
+        assert_eq!(limits.tenant_connections("a", 1000), 900);
+        limits.connections = Some(5000);
+        assert_eq!(limits.total(1000), 1000);
+        limits.every_tenant.max_connections = Some(10);
+        limits
+            .tenants
+            .insert("a".into(), TenantLimits { max_connections: Some(20), max_rate: None });
+        assert_eq!(limits.tenant_connections("a", 1000), 20);
+        assert_eq!(limits.tenant_connections("b", 1000), 10);
+    }
+
+    #[test]
+    fn a_pace_allows_one_seconds_burst_and_then_the_rate() {
+        let (pace, rate, start) = (Pace::default(), NonZeroU32::new(10).unwrap(), Instant::now());
+        let admitted = |at| (0..100).filter(|_| pace.admits(rate, at)).count();
+        assert_eq!(admitted(start), 10);
+        assert_eq!(admitted(start + Duration::from_millis(300)), 3);
+        assert_eq!(admitted(start + Duration::from_secs(60)), 10);
+    }
+}

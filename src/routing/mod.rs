@@ -1,0 +1,44 @@
+//! Names, routes, the table that holds them, and the choice of a backend. No I/O happens here.
+
+mod backend;
+mod ledger;
+mod limits;
+mod name;
+mod route;
+mod table;
+
+use std::sync::Arc;
+
+use arc_swap::{ArcSwap, Guard};
+use tokio::sync::watch;
+
+pub(crate) use backend::{Backend, Node, Occupied};
+pub(crate) use ledger::Ledger;
+pub(crate) use ledger::Tenant;
+pub(crate) use limits::{Limits, TenantLimits};
+pub(crate) use name::Host;
+pub(crate) use route::{Endpoint, Role, Route, RouteKey, RouteSpec};
+pub(crate) use table::Table;
+pub(crate) use table::{Notice, Reason};
+
+/// Where discovery, the only writer, meets the proxy.
+#[derive(Default)]
+pub(crate) struct LiveTable {
+    current: ArcSwap<Table>,
+    swaps: watch::Sender<()>,
+}
+
+impl LiveTable {
+    pub(crate) fn load(&self) -> Guard<Arc<Table>> {
+        self.current.load()
+    }
+
+    pub(crate) fn publish(&self, table: Table) {
+        self.current.store(Arc::new(table));
+        self.swaps.send_replace(());
+    }
+
+    pub(crate) fn swaps(&self) -> watch::Receiver<()> {
+        self.swaps.subscribe()
+    }
+}

@@ -1,0 +1,171 @@
+//! A route: as discovery describes it, and as sessions use it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Backend, Host, Tenant};
+use crate::tally::Tally;
+
+/// What a client must ask for to get a route.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum RouteKey {
+    /// A server name, on one listener's port or on all.
+    Name(Host, Option<u16>),
+    /// A port of its own, with no need for TLS.
+    Port(u16),
+}
+
+impl fmt::Display for RouteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(host, None) => write!(f, "{host}"),
+            Self::Name(host, Some(port)) => write!(f, "{host}:{port}"),
+            Self::Port(port) => write!(f, ":{port}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct RouteSpec {
+    pub(crate) key: RouteKey,
+    pub(crate) tenant: Arc<str>,
+    /// Tells a tenant's clusters apart, so that each gets its own turns in a drain.
+    pub(crate) cluster: Option<Arc<str>>,
+    /// Where the route was written, for people.
+    pub(crate) source: Arc<str>,
+    pub(crate) proxy_protocol: bool,
+    pub(crate) endpoints: Vec<Endpoint>,
+    /// Backend names that have no address yet.
+    pub(crate) unresolved: Vec<String>,
+}
+
+impl RouteSpec {
+    /// A route to nowhere, for the caller to fill in.
+    pub(crate) fn new(key: RouteKey, tenant: Arc<str>, source: Arc<str>) -> Self {
+        Self {
+            key,
+            tenant,
+            cluster: None,
+            source,
+            proxy_protocol: false,
+            endpoints: Vec::new(),
+            unresolved: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Endpoint {
+    pub(crate) address: SocketAddr,
+    /// The pod's UID, which outlasts a change of family or port and is never reused.
+    pub(crate) pod: Option<Arc<str>>,
+    pub(crate) role: Role,
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self { address, pod: None, role: Role::Preferred }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Preferred,
+    /// The same pod in its other address family.
+    Fallback,
+    /// Gets no new connections, and keeps those that it has.
+    Withheld,
+}
+
+#[derive(Debug)]
+pub(crate) struct Route {
+    pub(crate) spec: Arc<RouteSpec>,
+    pub(crate) tenant: Arc<Tenant>,
+    /// Present with `--route-metrics`.
+    pub(super) tally: Option<Arc<Tally>>,
+    /// One for each of the spec's endpoints.
+    pub(super) backends: Box<[Arc<Backend>]>,
+}
+
+impl Route {
+    /// The backends to dial, best first. Ties go by `rotation`, so that brief connections spread.
+    pub(crate) fn candidates(&self, now: Instant, rotation: u64) -> Vec<&Arc<Backend>> {
+        let mut ranked: Vec<_> = self
+            .backends()
+            .filter(|(role, _)| *role != Role::Withheld)
+            .map(|(role, backend)| ((backend.is_shunned(now), role, backend.open()), backend))
+            .collect();
+        if let Some(first) = rotation.checked_rem(ranked.len() as u64) {
+            ranked.rotate_left(first as usize);
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.into_iter().map(|(_, backend)| backend).collect()
+    }
+
+    pub(crate) fn backends(&self) -> impl Iterator<Item = (Role, &Arc<Backend>)> {
+        self.spec.endpoints.iter().map(|endpoint| endpoint.role).zip(&self.backends)
+    }
+
+    pub(crate) fn backend_at(&self, address: SocketAddr) -> Option<&Arc<Backend>> {
+        self.backends.iter().find(|backend| backend.address == address)
+    }
+
+    pub(crate) fn has_backend(&self) -> bool {
+        self.backends().any(|(role, _)| role != Role::Withheld)
+    }
+
+    pub(crate) fn count(&self, record: impl Fn(&Tally)) {
+        record(&self.tenant.tally);
+        if let Some(tally) = &self.tally {
+            record(tally);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::Ledger;
+    use std::time::Duration;
+
+    fn route(roles: &[Role]) -> Route {
+        let mut spec = RouteSpec::new(RouteKey::Port(1), "t".into(), "test".into());
+        for (port, &role) in (0..).zip(roles) {
+            spec.endpoints
+                .push(Endpoint { role, ..SocketAddr::from(([192, 0, 2, 1], port)).into() });
+        }
+        Ledger::default().route(Arc::new(spec))
+    }
+
+    fn order(route: &Route, now: Instant, rotation: u64) -> Vec<u16> {
+        route.candidates(now, rotation).iter().map(|backend| backend.address.port()).collect()
+    }
+
+    #[test]
+    fn fewest_connections_go_first_and_ties_rotate() {
+        let route = route(&[Role::Preferred; 3]);
+        let _busy = route.backends[0].occupy();
+        assert_eq!(order(&route, Instant::now(), 0), [1, 2, 0]);
+        assert_eq!(order(&route, Instant::now(), 2), [2, 1, 0]);
+    }
+
+    #[test]
+    fn a_failed_backend_goes_last_and_then_gets_one_trial() {
+        let route = route(&[Role::Preferred, Role::Fallback, Role::Withheld]);
+        let now = Instant::now();
+        assert_eq!(order(&route, now, 0), [0, 1]);
+
+        route.backends[0].failed(now);
+        assert_eq!(order(&route, now + Duration::from_secs(1), 0), [1, 0]);
+
+        let later = now + Duration::from_secs(60);
+        assert_eq!(order(&route, later, 0), [0, 1]);
+        route.backends[0].dialling(later);
+        assert_eq!(order(&route, later, 0), [1, 0]);
+
+        route.backends[0].answered();
+        assert_eq!(order(&route, later, 0), [0, 1]);
+    }
+}

@@ -1,0 +1,202 @@
+//! The immutable table of routes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Host, Ledger, Limits, Route, RouteKey, RouteSpec};
+
+#[derive(Default)]
+pub(crate) struct Table {
+    /// By the port that they are confined to. Nearly all are under `None`.
+    names: BTreeMap<Option<u16>, Names>,
+    ports: BTreeMap<u16, Arc<Route>>,
+    pub(crate) notices: Vec<Notice>,
+    pub(crate) limits: Limits,
+    /// `None` until discovery has loaded every source.
+    pub(crate) built: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Names {
+    exact: HashMap<Host, Arc<Route>>,
+    /// By the suffix after `*.`.
+    wildcards: HashMap<Box<str>, Arc<Route>>,
+}
+
+impl Table {
+    /// Of two specs with one key, the first wins. Unchanged routes are shared with `previous`.
+    pub(crate) fn build(
+        specs: impl IntoIterator<Item = Arc<RouteSpec>>,
+        previous: &Self,
+        ledger: &Ledger,
+        now: Instant,
+    ) -> Self {
+        let mut table = Self { built: Some(now), ..Self::default() };
+        let usual_size = previous.names.get(&None).map_or(0, |names| names.exact.len());
+        table.names.entry(None).or_default().exact.reserve(usual_size);
+
+        for spec in specs {
+            if let Some(winner) = table.get(&spec.key) {
+                let detail = format!("{} is already routed by {}", spec.key, winner.spec.source);
+                table.notices.push(Notice::about(&spec, Reason::Conflict, detail));
+                continue;
+            }
+            let unchanged = |old: &&Arc<Route>| Arc::ptr_eq(&old.spec, &spec) || old.spec == spec;
+            match previous.get(&spec.key).filter(unchanged) {
+                Some(route) => table.insert(Arc::clone(route)),
+                None => table.insert(Arc::new(ledger.route(spec))),
+            }
+        }
+        table
+    }
+
+    /// An exact name beats a wildcard; then a route for this port beats one for every port.
+    /// With no name, this finds the port's own route.
+    pub(crate) fn find(&self, name: Option<&str>, port: u16) -> Option<&Arc<Route>> {
+        let Some(name) = name else {
+            return self.ports.get(&port);
+        };
+        let scopes = || [Some(port), None].into_iter().filter_map(|port| self.names.get(&port));
+        scopes().find_map(|names| names.exact.get(name)).or_else(|| {
+            let (_, suffix) = name.split_once('.')?;
+            scopes().find_map(|names| names.wildcards.get(suffix))
+        })
+    }
+
+    pub(crate) fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        let named = self.names.values();
+        let named = named.flat_map(|names| names.exact.values().chain(names.wildcards.values()));
+        named.chain(self.ports.values())
+    }
+
+    pub(crate) fn ports(&self) -> impl ExactSizeIterator<Item = u16> {
+        self.ports.keys().copied()
+    }
+
+    pub(crate) fn get(&self, key: &RouteKey) -> Option<&Arc<Route>> {
+        match key {
+            RouteKey::Port(port) => self.ports.get(port),
+            RouteKey::Name(host, port) => {
+                let names = self.names.get(port)?;
+                match host.as_str().strip_prefix("*.") {
+                    Some(suffix) => names.wildcards.get(suffix),
+                    None => names.exact.get(host),
+                }
+            }
+        }
+    }
+
+    fn insert(&mut self, route: Arc<Route>) {
+        match route.spec.key.clone() {
+            RouteKey::Port(port) => self.ports.insert(port, route),
+            RouteKey::Name(host, port) => {
+                let names = self.names.entry(port).or_default();
+                match host.as_str().strip_prefix("*.") {
+                    Some(suffix) => names.wildcards.insert(suffix.into(), route),
+                    None => names.exact.insert(host, route),
+                }
+            }
+        };
+    }
+}
+
+/// Something that was asked for and is not served as written.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Notice {
+    pub(crate) tenant: Arc<str>,
+    pub(crate) source: Arc<str>,
+    pub(crate) reason: Reason,
+    pub(crate) detail: String,
+}
+
+impl Notice {
+    pub(crate) fn about(spec: &RouteSpec, reason: Reason, detail: String) -> Self {
+        Self { tenant: spec.tenant.clone(), source: spec.source.clone(), reason, detail }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    Undecodable,
+    Invalid,
+    NotPassthrough,
+    Conflict,
+    Pinned,
+    NoService,
+    Unsupported,
+    ForbiddenAddress,
+    SharedAddress,
+    PortUnavailable,
+}
+
+impl Reason {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Undecodable => "undecodable",
+            Self::Invalid => "invalid",
+            Self::NotPassthrough => "not_passthrough",
+            Self::Conflict => "conflict",
+            Self::Pinned => "pinned",
+            Self::NoService => "no_service",
+            Self::Unsupported => "unsupported",
+            Self::ForbiddenAddress => "forbidden_address",
+            Self::SharedAddress => "shared_address",
+            Self::PortUnavailable => "port_unavailable",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spec(host: &str, port: Option<u16>) -> Arc<RouteSpec> {
+        let key = RouteKey::Name(host.parse().unwrap(), port);
+        Arc::new(RouteSpec::new(key, "t".into(), "test".into()))
+    }
+
+    fn build(specs: &[Arc<RouteSpec>], previous: &Table) -> Table {
+        Table::build(specs.to_vec(), previous, &Ledger::default(), Instant::now())
+    }
+
+    #[test]
+    fn the_most_specific_route_wins() {
+        let specs = [
+            spec("a.x.test", None),
+            spec("a.x.test", Some(2)),
+            spec("*.x.test", None),
+            spec("*.x.test", Some(3)),
+        ];
+        let table = build(&specs, &Table::default());
+        let find =
+            |name, port| table.find(Some(name), port).map(|route| route.spec.key.to_string());
+        assert_eq!(find("a.x.test", 1).unwrap(), "a.x.test");
+        assert_eq!(find("a.x.test", 2).unwrap(), "a.x.test:2");
+        assert_eq!(find("a.x.test", 3).unwrap(), "a.x.test");
+        assert_eq!(find("b.x.test", 2).unwrap(), "*.x.test");
+        assert_eq!(find("b.x.test", 3).unwrap(), "*.x.test:3");
+        assert_eq!(find("x.test", 1), None);
+        assert_eq!(find("a.b.x.test", 1), None);
+    }
+
+    #[test]
+    fn a_clash_refuses_only_the_later_route() {
+        let specs = [spec("a.test", None), spec("a.test", None), spec("b.test", None)];
+        let table = build(&specs, &Table::default());
+        assert_eq!(table.routes().count(), 2);
+        assert!(Arc::ptr_eq(&table.find(Some("a.test"), 1).unwrap().spec, &specs[0]));
+        assert_eq!(table.notices[0].reason, Reason::Conflict);
+    }
+
+    #[test]
+    fn a_held_route_is_reused_and_pins_no_other() {
+        let old = build(&[spec("a.test", None), spec("b.test", None)], &Table::default());
+        let held = Arc::clone(old.find(Some("a.test"), 1).unwrap());
+        let other = Arc::downgrade(old.find(Some("b.test"), 1).unwrap());
+        let new = build(&[spec("a.test", None)], &old);
+        drop(old);
+        assert!(Arc::ptr_eq(&held, new.find(Some("a.test"), 1).unwrap()));
+        assert!(other.upgrade().is_none());
+    }
+}

@@ -1,0 +1,113 @@
+//! What is counted about connections. Plain atomics, which a scrape reads without a lock.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+macro_rules! outcomes {
+    ($($variant:ident = $label:literal,)*) => {
+        /// How a connection ended. Each has exactly one, for its counter and its log line.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub(crate) enum Outcome { $($variant,)* }
+
+        impl Outcome {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub(crate) fn label(self) -> &'static str {
+                match self { $(Self::$variant => $label,)* }
+            }
+        }
+    };
+}
+
+outcomes! {
+    // Before a route is chosen.
+    Probe = "probe",
+    BadProxyHeader = "bad_proxy_header",
+    NotTls = "not_tls",
+    PlainCql = "plain_cql",
+    BadHello = "bad_hello",
+    HelloTooLarge = "hello_too_large",
+    HelloTimeout = "hello_timeout",
+    ShedForCount = "shed_count",
+    ShedForMemory = "shed_memory",
+    NoName = "no_name",
+    UnknownName = "unknown_name",
+    // Refused on a route.
+    TotalLimit = "limit_total",
+    TenantLimit = "limit_tenant",
+    RateLimit = "limit_rate",
+    ClientLimit = "limit_client",
+    NoBackend = "no_backend",
+    DialFailed = "dial_failed",
+    OutOfResources = "out_of_resources",
+    // After relaying.
+    ClientClosed = "client_closed",
+    BackendClosed = "backend_closed",
+    ClientError = "client_error",
+    BackendError = "backend_error",
+    IdleTimeout = "idle_timeout",
+    Drained = "drained",
+    HandedOver = "handed_over",
+    Panicked = "panicked",
+}
+
+impl Outcome {
+    pub(crate) fn needs_no_route(self) -> bool {
+        self <= Self::UnknownName
+    }
+
+    pub(crate) fn is_refusal(self) -> bool {
+        (Self::BadProxyHeader..=Self::OutOfResources).contains(&self)
+    }
+}
+
+/// Upper bounds of the dial-time histogram: same zone, across regions, a retry, the deadline.
+pub(crate) const DIAL_BUCKETS: [Duration; 6] = [
+    Duration::from_millis(1),
+    Duration::from_millis(5),
+    Duration::from_millis(25),
+    Duration::from_millis(250),
+    Duration::from_secs(1),
+    Duration::from_secs(4),
+];
+
+/// The figures of one tenant or one route.
+#[derive(Debug, Default)]
+pub(crate) struct Tally {
+    pub(crate) open: AtomicUsize,
+    pub(crate) to_backend: Counter,
+    pub(crate) to_client: Counter,
+    pub(crate) dial_failures: Counter,
+    pub(crate) dial_nanos: Counter,
+    /// Not cumulative. The last holds what is over every bound.
+    pub(crate) dials: [Counter; DIAL_BUCKETS.len() + 1],
+    ended: [Counter; Outcome::ALL.len()],
+}
+
+impl Tally {
+    pub(crate) fn ended(&self, outcome: Outcome) -> &Counter {
+        &self.ended[outcome as usize]
+    }
+
+    pub(crate) fn dialled(&self, took: Duration) {
+        self.dials[DIAL_BUCKETS.partition_point(|bound| *bound < took)].add(1);
+        self.dial_nanos.add(took.as_nanos() as u64);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}

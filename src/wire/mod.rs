@@ -1,0 +1,5 @@
+//! The few protocol messages that messina reads or writes. No I/O happens here.
+
+pub(crate) mod cql;
+pub(crate) mod hello;
+pub(crate) mod proxy_header;
