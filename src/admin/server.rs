@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,8 +68,6 @@ impl Server {
         let (stop, mut stopped) = oneshot::channel();
         let task = tokio::spawn(async move {
             let mut calls = VecDeque::<JoinHandle<()>>::new();
-            // Closed to make room for a caller when the process is out of descriptors.
-            let mut spare = File::open("/").ok();
             loop {
                 let accepted = tokio::select! {
                     biased;
@@ -78,9 +75,8 @@ impl Server {
                     accepted = accept() => accepted,
                 };
                 let Ok((stream, is_local)) = accepted else {
-                    if spare.take().is_none() {
-                        tokio::time::sleep(Duration::from_millis(20)).await;
-                    }
+                    admin.proxy.ballast.drop_all();
+                    tokio::time::sleep(Duration::from_millis(20)).await;
                     continue;
                 };
                 calls.retain(|call| !call.is_finished());
@@ -91,27 +87,12 @@ impl Server {
                 calls.push_back(tokio::spawn(serve(Arc::clone(&admin), stream, is_local)));
                 // Let the call begin, so that a flood of callers can't shed it unheard.
                 tokio::task::yield_now().await;
-                if spare.is_none() {
-                    spare = reclaim_spare(calls.back_mut()).await;
-                }
             }
             drop(accept);
             futures_util::future::join_all(calls).await;
         });
         Self { stop, task }
     }
-}
-
-/// The descriptor that a call is using is ours again the moment that the call ends.
-async fn reclaim_spare(call: Option<&mut JoinHandle<()>>) -> Option<File> {
-    if let Ok(spare) = File::open("/") {
-        return Some(spare);
-    }
-    let call = call?;
-    while !call.is_finished() {
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-    File::open("/").ok()
 }
 
 /// One request a connection: a scraper must not stay with a process that has handed over.

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
+
 use super::options::Options;
 use super::routes::{self, StaticRoute};
 
@@ -13,13 +15,9 @@ pub(super) struct File {
 }
 
 impl File {
-    pub(super) fn read(path: &Path) -> Result<Self, FileError> {
-        match std::fs::read(path) {
-            Ok(bytes) => Self::parse(path, &bytes),
-            Err(error) => {
-                Err(FileError { path: path.into(), line: None, cause: error.to_string() })
-            }
-        }
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+        let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
+        Ok(Self::parse(path, &bytes)?)
     }
 
     pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Self, FileError> {

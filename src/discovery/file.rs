@@ -45,21 +45,28 @@ impl Watcher {
             }
         }
         // The file may have changed since start-up read it, so the first look always reads.
-        let mut loaded = None;
+        let (mut seen, mut was_unreadable) = (None, false);
         loop {
             let asked = tokio::time::timeout(POLL, hangups.recv()).await.is_ok();
             let stamp = self.stamp().await;
+            let is_news = asked || seen != Some(stamp);
+            // A lack of descriptors or of permission can pass with no change to the file.
+            if !is_news && !was_unreadable {
+                continue;
+            }
             if !asked {
-                if loaded == Some(stamp) {
-                    continue;
-                }
                 tokio::time::sleep(SETTLE).await;
             }
             let flags = Arc::clone(&self.flags);
             let config = spawn_blocking(move || Config::load(&flags)).await;
-            if self.stamp().await == stamp {
-                let is_first_look = loaded.replace(stamp).is_none() && !asked;
-                self.apply(config.unwrap_or_else(|panic| Err(panic.into())), is_first_look);
+            let config = config.unwrap_or_else(|panic| Err(panic.into()));
+            if self.stamp().await != stamp {
+                continue;
+            }
+            was_unreadable = config.as_ref().is_err_and(|error| error.is::<std::io::Error>());
+            let is_first_look = seen.replace(stamp).is_none() && !asked;
+            if is_news || !was_unreadable {
+                self.apply(config, is_first_look);
             }
         }
     }

@@ -57,7 +57,8 @@ impl Pacer {
                 plan.queue.retain(|(_, id)| ids.contains(id));
                 plan.closing.retain(|id| ids.contains(id));
                 let has_gained = ids.len() > plan.queue.len() + plan.closing.len();
-                if !has_gained && !(doomed.is_final && doomed.deadline != plan.deadline) {
+                let is_overruled = doomed.is_final && doomed.deadline != plan.deadline;
+                if !has_gained && !is_overruled {
                     continue;
                 }
                 let latest_start = now + doomed.deadline.saturating_duration_since(now) / 4;

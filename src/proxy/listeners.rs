@@ -211,6 +211,7 @@ impl Door {
             match readable.try_io(|_| (0..ACCEPTS_PER_TURN).try_for_each(|_| self.accept_one())) {
                 Err(_drained) => {}
                 Ok(Err(error)) if error.kind() != ErrorKind::ConnectionAborted => {
+                    self.proxy.ballast.drop_all();
                     self.proxy.metrics.accept_errors.add(1);
                     if throttle.admit(Instant::now()).is_some() {
                         tracing::warn!(port = self.port, %error, "can't accept; pausing");
@@ -223,6 +224,7 @@ impl Door {
     }
 
     fn accept_one(&self) -> io::Result<()> {
+        self.proxy.ballast.take_up()?;
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let (socket, peer) = acceptfrom_with(&self.socket, flags)?;
         let client = canonical(peer.ok_or(ErrorKind::ConnectionAborted)?.try_into()?);

@@ -1,5 +1,6 @@
 //! The data path: listeners, and each connection's way from its hello to its last byte.
 
+mod ballast;
 mod dial;
 mod gate;
 mod greeting;
@@ -22,6 +23,7 @@ use crate::relay::{Commons, Pipes};
 use crate::routing::{Ledger, LiveTable};
 use crate::tally::Outcome;
 
+use ballast::Ballast;
 pub(crate) use gate::Descriptors;
 use gate::Gate;
 pub(crate) use greeting::{Greeting, ProxyHeader, Via};
@@ -38,6 +40,7 @@ pub(crate) struct Proxy {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) registry: Registry,
     pub(crate) gate: Gate,
+    pub(crate) ballast: Ballast,
     pub(crate) lobby: Lobby,
     pub(crate) workers: Workers,
     pub(crate) commons: Commons,
@@ -55,12 +58,15 @@ impl Proxy {
     ) -> io::Result<Arc<Self>> {
         let workers = Workers::start(settings.workers)?;
         let budget = descriptors.share_out(workers.count());
-        let proxy = Arc::new(Self {
+        let ballast = Ballast::default();
+        ballast.take_up()?;
+        Ok(Arc::new(Self {
             table,
             ledger,
             metrics,
             registry: Registry::default(),
             gate: Gate::new(budget.sockets, settings.listen.len()),
+            ballast,
             lobby: Lobby::default(),
             workers,
             commons: Commons {
@@ -70,8 +76,7 @@ impl Proxy {
             },
             settings: settings.clone(),
             log_throttles: Default::default(),
-        });
-        Ok(proxy)
+        }))
     }
 
     /// Gives back what a burst of traffic left behind.

@@ -1,0 +1,137 @@
+//! Races messina against its peers, and prints a Markdown table. docs/performance.md has the method.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod peers;
+
+use std::collections::BTreeMap;
+
+use clap::Parser;
+use peers::Peer;
+use support::measure::{Cores, Plan, Samples};
+use support::process::memory;
+use support::workloads::{Backends, Subject, round_trip};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Workload {
+    Small,
+    Large,
+    Bulk,
+    Latency,
+    Connect,
+    Idle,
+    Noise,
+}
+
+impl Workload {
+    const ALL: [Self; 7] = [
+        Self::Small,
+        Self::Large,
+        Self::Bulk,
+        Self::Latency,
+        Self::Connect,
+        Self::Idle,
+        Self::Noise,
+    ];
+
+    /// One for each figure that `measure` returns.
+    fn rows(self) -> &'static [&'static str] {
+        match self {
+            Self::Small => &["256 B round trips, 256 connections: µs of CPU each"],
+            Self::Large => &["16 KiB round trips, 64 connections: µs of CPU each"],
+            Self::Bulk => &["4 bulk streams: ms of CPU per GB"],
+            Self::Latency => &["one connection, 256 B: p50 µs", "one connection, 256 B: p99 µs"],
+            Self::Connect => &["connect, hello, close: µs of CPU each"],
+            Self::Idle => &["5,000 idle connections: bytes each"],
+            Self::Noise => &["beside 4 streams and 1,000 stalled readers: p99 µs"],
+        }
+    }
+
+    async fn measure(self, subject: Subject, plan: &Plan) -> Vec<f64> {
+        let (pid, span) = (subject.pid, plan.span());
+        match self {
+            Self::Small => vec![subject.round_trips(256, 256).await.cost(pid, span).await],
+            Self::Large => vec![subject.round_trips(64, 16 * 1024).await.cost(pid, span).await],
+            Self::Bulk => vec![subject.streams(4).await.cost(pid, span).await * 1e6],
+            Self::Connect => vec![subject.churn(16).cost(pid, span / 2).await],
+            Self::Latency => {
+                let latencies = subject.latencies(span).await;
+                vec![latencies.median(), latencies.quantile(0.99)]
+            }
+            Self::Idle => {
+                let count = plan.scaled(5000);
+                let (_warm_up, before) = (subject.open(50).await, memory(pid, "VmRSS"));
+                let mut idle = subject.open(count).await;
+                for client in &mut idle {
+                    round_trip(client, &mut [0; 256]).await;
+                }
+                vec![(memory(pid, "VmRSS") - before) * 1024.0 / count as f64]
+            }
+            Self::Noise => {
+                let _stalled = subject.stalled(plan.scaled(1000)).await;
+                let _streams = subject.streams(4).await;
+                subject.latencies(span).await;
+                vec![subject.latencies(span).await.quantile(0.99)]
+            }
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let (plan, cores) = (Plan::parse(), Cores::claim());
+    let names = Peer::ALL.map(Peer::name).join(" | ");
+    println!(
+        "| Workload | {names} | direct | messina ÷ best peer |\n|{}",
+        " --- |".repeat(Peer::ALL.len() + 3)
+    );
+
+    for workload in
+        Workload::ALL.into_iter().filter(|it| plan.includes(&format!("{it:?}").to_lowercase()))
+    {
+        // By row, and by peer; `None` is the direct connection, which has only a latency.
+        let mut figures = BTreeMap::<(usize, Option<Peer>), Samples>::new();
+        let mut order: Vec<_> = Peer::ALL.map(Some).into();
+        order.extend(matches!(workload, Workload::Latency | Workload::Noise).then_some(None));
+        for _ in 0..plan.rounds() {
+            fastrand::shuffle(&mut order);
+            for &peer in &order {
+                for (row, figure) in
+                    heat(workload, peer, &plan, &cores).await.into_iter().enumerate()
+                {
+                    figures.entry((row, peer)).or_default().0.push(figure);
+                }
+            }
+        }
+        for (row, title) in workload.rows().iter().enumerate() {
+            let of = |peer| figures.get(&(row, peer));
+            let columns = Peer::ALL.map(Some).into_iter().chain([None]);
+            let medians: Vec<_> = columns
+                .map(|peer| of(peer).map_or(String::new(), |it| rounded(it.median())))
+                .collect();
+            let others = Peer::ALL[1..].iter().filter_map(|peer| of(Some(*peer)));
+            let best = others.min_by(|a, b| a.median().total_cmp(&b.median())).unwrap();
+            println!(
+                "| {title} | {} | {} |",
+                medians.join(" | "),
+                figures[&(row, Some(Peer::Messina))].over(best)
+            );
+        }
+    }
+}
+
+/// Everything is started afresh, so that no heat inherits another's memory or closed ports.
+async fn heat(workload: Workload, peer: Option<Peer>, plan: &Plan, cores: &Cores) -> Vec<f64> {
+    let backends = Backends::start();
+    let running = match peer {
+        Some(peer) => Some(peer.start(&backends, cores).await),
+        None => None,
+    };
+    let direct = Subject { echo: backends.echo.address, source: backends.source.address, pid: 0 };
+    workload.measure(running.as_ref().map_or(direct, |it| it.subject), plan).await
+}
+
+fn rounded(figure: f64) -> String {
+    format!("{figure:.0$}", usize::from(figure < 100.0))
+}

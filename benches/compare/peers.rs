@@ -1,0 +1,157 @@
+//! The contestants, each with one worker, no access log, and keepalive on both sides.
+
+use std::process::{Child, Command, Stdio};
+
+use tokio::net::TcpStream;
+
+use crate::support::measure::Cores;
+use crate::support::process::{Site, routes};
+use crate::support::until;
+use crate::support::workloads::{Backends, ECHO, SOURCE, Subject};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Peer {
+    Messina,
+    Haproxy,
+    HaproxySplice,
+    Nginx,
+    Traefik,
+}
+
+pub(crate) struct Running {
+    pub(crate) subject: Subject,
+    child: Child,
+    _site: Site,
+}
+
+impl Peer {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Messina, Self::Haproxy, Self::HaproxySplice, Self::Nginx, Self::Traefik];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Messina => "messina",
+            Self::Haproxy => "haproxy",
+            Self::HaproxySplice => "haproxy, splice",
+            Self::Nginx => "nginx",
+            Self::Traefik => "traefik",
+        }
+    }
+
+    pub(crate) async fn start(self, backends: &Backends, cores: &Cores) -> Running {
+        let site = Site::new("");
+        let mut command = self.configure(&site, backends);
+        command.current_dir(site.path("")).stdout(Stdio::null()).stderr(Stdio::null());
+        let child = cores.for_proxy(|| command.spawn());
+        let child = child
+            .unwrap_or_else(|error| panic!("{}: {error}; benches/run installs it", self.name()));
+        let running =
+            Running { subject: Subject::proxy(site.listen, child.id()), child, _site: site };
+
+        // Traefik listens before it has read its routes.
+        let subject = running.subject;
+        until(self.name(), async || {
+            TcpStream::connect(subject.echo).await.is_ok() && subject.answers().await
+        })
+        .await;
+        running
+    }
+
+    fn configure(self, site: &Site, backends: &Backends) -> Command {
+        let (listen, echo, source) = (site.listen, backends.echo.address, backends.source.address);
+        let (config, program, arguments) = match self {
+            Self::Messina => {
+                site.configure(&routes(&[(ECHO, &[echo]), (SOURCE, &[source])]));
+                return site.command("run --workers 1");
+            }
+            Self::Haproxy | Self::HaproxySplice => {
+                let splice = if self == Self::Haproxy {
+                    ""
+                } else {
+                    "option splice-request\n  option splice-response"
+                };
+                let config = format!(
+                    "global
+  nbthread 1
+  maxconn 7000
+  tune.pipesize 1048576
+defaults
+  mode tcp
+  option tcpka
+  option tcp-smart-connect
+  timeout connect 4s
+  timeout client 1h
+  timeout server 1h
+  {splice}
+frontend cql
+  bind {listen}
+  tcp-request inspect-delay 10s
+  tcp-request content accept if {{ req.ssl_hello_type 1 }}
+  use_backend %[req.ssl_sni,lower]
+backend {ECHO}
+  server only {echo}
+backend {SOURCE}
+  server only {source}
+"
+                );
+                (config, "haproxy", "-db -f config.yaml")
+            }
+            Self::Nginx => {
+                let config = format!(
+                    "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+daemon off;
+master_process off;
+pid nginx.pid;
+worker_rlimit_nofile 16384;
+events {{ worker_connections 16000; }}
+stream {{
+  upstream {ECHO} {{ server {echo}; }}
+  upstream {SOURCE} {{ server {source}; }}
+  server {{
+    listen {listen} backlog=4096 so_keepalive=on;
+    ssl_preread on;
+    proxy_socket_keepalive on;
+    proxy_buffer_size 64k;
+    proxy_timeout 1h;
+    proxy_pass $ssl_preread_server_name;
+  }}
+}}"
+                );
+                (config, "nginx", "-p . -c config.yaml -e stderr")
+            }
+            Self::Traefik => {
+                let router = |name| {
+                    format!(
+                        "{{rule: 'HostSNI(`{name}.test`)', service: {name}, tls: {{passthrough: true}}}}"
+                    )
+                };
+                let service =
+                    |address| format!("{{loadBalancer: {{servers: [{{address: '{address}'}}]}}}}");
+                let config = format!(
+                    "global: {{checkNewVersion: false, sendAnonymousUsage: false}}
+entryPoints: {{cql: {{address: '{listen}'}}}}
+providers: {{file: {{filename: config.yaml}}}}
+tcp:
+  routers: {{echo: {}, source: {}}}
+  services: {{echo: {}, source: {}}}",
+                    router("echo"),
+                    router("source"),
+                    service(echo),
+                    service(source)
+                );
+                (config, "traefik", "--configFile config.yaml")
+            }
+        };
+        site.configure(&config);
+        let mut command = Command::new(program);
+        command.args(arguments.split(' '));
+        command
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,56 @@
+use std::time::{Duration, Instant};
+
+use crate::Bench;
+use crate::support::fake_api::FakeApi;
+use crate::support::measure::{Samples, cpu_time, micros};
+use crate::support::objects::{routed, slice};
+use crate::support::process::{Site, memory};
+
+/// Each route has an Ingress, a Service and a slice; each namespace has ten routes.
+pub(crate) async fn discovery(bench: &Bench) {
+    for count in [1000, 10_000].map(|count| bench.plan.scaled(count)) {
+        let site = Site::new("kubernetes: true");
+        let api = FakeApi::start(&site);
+        let id = |n: usize| format!("tenant-{}/shop-dc1-rack1-{}", n / 10, n % 10);
+        let host = |n: usize| {
+            format!("{n:08}-0000-4000-8000-000000000000.cql.tenant-{}.example.com", n / 10)
+        };
+        api.apply((0..count).flat_map(|n| routed(&id(n), &host(n), &format!("2001:db8::{n:x}"))));
+        let proxy = bench.start(&site, "").await;
+        let listing = cpu_time(proxy.pid());
+
+        // The tenant's own /routes says when the change is in force. Polling it adds a little.
+        let (mut delays, mut thread_time) = (Samples::default(), Duration::ZERO);
+        let changes = bench.plan.scaled(300);
+        for change in 0..changes {
+            let (n, address) = (fastrand::usize(..count), format!("2001:db8:1::{change:x}"));
+            let moved =
+                slice(&id(n), id(n).split_once('/').unwrap().1, &[(&address, "ready serving")]);
+            let (sent, before) = (Instant::now(), cpu_time(proxy.pid()));
+            api.apply([moved]);
+            loop {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                if proxy
+                    .http(&format!("GET /routes?tenant=tenant-{}", n / 10))
+                    .await
+                    .1
+                    .contains(&format!("[{address}]"))
+                {
+                    break;
+                }
+            }
+            delays.0.push(micros(sent.elapsed()) / 1e3);
+            thread_time += cpu_time(proxy.pid()).saturating_sub(before);
+        }
+        proxy.metric("routes").await;
+        println!(
+            "{count} routes: an endpoint change is in force in {:.1} ms at p50 and {:.1} at p99, for {:.1} ms of CPU; \
+             the first list takes {} ms of CPU; {:.1} MB at the peak, a scrape included",
+            delays.median(),
+            delays.quantile(0.99),
+            micros(thread_time) / 1e3 / changes as f64,
+            listing.as_millis(),
+            memory(proxy.pid(), "VmHWM") / 1024.0
+        );
+    }
+}

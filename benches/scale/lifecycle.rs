@@ -1,0 +1,87 @@
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use tokio::task::JoinSet;
+
+use crate::Bench;
+use crate::size::{site, subject};
+use crate::support::measure::{Samples, micros};
+use crate::support::peers::{Backend, expect_fin};
+use crate::support::process::{Site, routes};
+use crate::support::workloads::{Backends, round_trip};
+
+/// Batches hold 32 consecutive connections, so pinging one in 16 sees every batch's pause.
+const PINGED: usize = 16;
+
+pub(crate) async fn handover(bench: &Bench) {
+    const FLAGS: &str = "--handover handover.sock";
+    let (backends, count) = (Backends::start(), bench.plan.scaled(8000));
+    let site = site(&backends, 1);
+    let mut proxy = bench.start(&site, FLAGS).await;
+    let mut clients = subject(&proxy).open(count).await;
+
+    let (mut totals, mut pauses) = (Samples::default(), Samples::default());
+    for _ in 0..bench.plan.rounds() {
+        let (started, is_over) = (Instant::now(), std::cell::Cell::new(false));
+        let pings = clients.iter_mut().step_by(PINGED).map(async |client| {
+            let mut longest = Duration::ZERO;
+            while !is_over.get() {
+                let sent = Instant::now();
+                round_trip(client, &mut [0; 256]).await;
+                longest = longest.max(sent.elapsed());
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            longest
+        });
+        let upgrade = async {
+            let new = bench.start(&site, FLAGS).await;
+            totals.0.push(micros(started.elapsed()) / 1e3);
+            proxy.exited().await;
+            is_over.set(true);
+            new
+        };
+        let (new, longest) = tokio::join!(upgrade, futures_util::future::join_all(pings));
+        proxy = new;
+        pauses.0.push(micros(longest.into_iter().max().unwrap()) / 1e3);
+        assert_eq!(proxy.metric("connections_adopted_total").await, count as f64);
+    }
+    println!(
+        "hand-over of {count} connections: {:.0} ms from the successor's start (worst {:.0}); slowest round trip {:.1} ms (worst {:.1})",
+        totals.median(),
+        totals.quantile(1.0),
+        pauses.median(),
+        pauses.quantile(1.0)
+    );
+}
+
+pub(crate) async fn drain(bench: &Bench) {
+    let (count, window) = (bench.plan.scaled(8000), bench.plan.scaled(30));
+    let nodes = [(); 3].map(|()| Backend::new().echo());
+    let names: Vec<_> =
+        (0..300).map(|n| (format!("c{}.n{}.test", n / 3, n % 3), [nodes[n % 3].address])).collect();
+    let config = routes(&names.iter().map(|(name, node)| (&**name, &node[..])).collect::<Vec<_>>());
+    let mut proxy = bench
+        .start(&Site::new(&config), &format!("--drain-delay 0s --drain-window {window}s"))
+        .await;
+
+    let mut closes = JoinSet::new();
+    for (name, _) in names.iter().cycle().take(count) {
+        let mut client = proxy.echoed(name).await;
+        closes.spawn(async move { (expect_fin(&mut client).await, Instant::now()).1 });
+    }
+    let started = Instant::now();
+    proxy.signal(Signal::TERM);
+    let mut closes = closes.join_all().await;
+    assert!(proxy.exited().await);
+    let took = started.elapsed();
+
+    closes.sort();
+    let in_the_second_from = |first: usize| {
+        closes[first..].partition_point(|at| *at < closes[first] + Duration::from_secs(1))
+    };
+    let busiest = (0..count).map(in_the_second_from).max().unwrap();
+    let ratio = (busiest * window) as f64 / count as f64;
+    println!(
+        "drain of {count} connections in 100 clusters over {window} s: ended in {took:.1?}; the busiest second held {ratio:.2}× the mean"
+    );
+}

@@ -1,0 +1,127 @@
+use std::process::Stdio;
+
+use crate::prelude::*;
+
+#[tokio::test]
+async fn series_go_when_their_route_and_its_last_connection_have_gone() {
+    let (site, echo) = two_tenants();
+    let proxy = site.start("--route-metrics").await;
+    let mut client = proxy.echoed("a.test").await;
+    ping(&mut client).await;
+    let bytes = Hello::new("a.test").bytes().len() as u32 + 4;
+    proxy.expect_metric("bytes_total a to_client", bytes).await;
+    proxy.expect_metric("route_bytes_total a.test to_backend", bytes).await;
+    assert_eq!(proxy.metric("dial_duration_seconds_count a").await, 1.0);
+
+    proxy.reconfigure(&routes(&[("b.test", &[echo.address])])).await;
+    assert_eq!(proxy.metric("route_connections_open a a.test").await, 1.0);
+    drop(client);
+    until("the series to go", async || {
+        !proxy.http("GET /metrics").await.1.contains("tenant=\"a\"")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn routes_and_connections_are_listed_for_people_and_as_json() {
+    let (site, echo) = two_tenants();
+    let proxy = site.start("--admin-socket ./admin.sock").await;
+    let (client, _other) = (proxy.echoed("b.test").await, proxy.echoed("a.test").await);
+    let words = |text: String| {
+        text.lines().nth(1).unwrap().split_whitespace().map(String::from).collect::<Vec<_>>()
+    };
+    let (backend, from) = (echo.address.to_string(), client.local_addr().unwrap().to_string());
+
+    assert_eq!(
+        words(proxy.cli("routes").await.1),
+        ["a", "a.test", &backend, "up", "1", "config.yaml"]
+    );
+    assert_eq!(
+        words(proxy.cli("connections --tenant b").await.1)[..4],
+        ["b", &from, "b.test", &backend]
+    );
+    let listed: Value =
+        serde_json::from_str(&proxy.cli("connections --json --admin ./admin.sock").await.1)
+            .unwrap();
+    assert_eq!(
+        (&listed[0]["tenant"], &listed[1]["bytesToBackend"]),
+        (&json!("a"), &json!(Hello::new("b.test").bytes().len()))
+    );
+    assert!(
+        !proxy.http("GET /metrics").await.1.contains("messina_route_"),
+        "per-route series are on request"
+    );
+
+    drop(proxy);
+    let (ok, said) = site.cli("routes").await;
+    assert!(!ok && said.contains("can't reach messina's admin server"), "{said}");
+}
+
+#[tokio::test]
+async fn json_logs_have_a_line_for_each_connection_on_request() {
+    let (site, echo) = two_tenants();
+    let proxy = site.spawn("--log-format json --log-connections");
+    proxy.expect_log("\"serving\"").await;
+    drop(proxy.echoed("a.test").await);
+    let line: Value = serde_json::from_str(&proxy.expect_log("connection ended").await).unwrap();
+    assert_eq!(
+        [&line["outcome"], &line["name"], &line["backend"]],
+        ["client_closed", "a.test", &echo.address.to_string()]
+    );
+}
+
+#[tokio::test]
+async fn a_blocked_log_pipe_stalls_neither_traffic_nor_the_exit() {
+    let (site, _echo) = two_tenants();
+    let mut command =
+        tokio::process::Command::from(site.command("run --log-connections --drain-delay 0s"));
+    let mut unread = command.stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    until("readiness", async || site.is_ready().await).await;
+    until("dropped lines", async || {
+        many(500, async || reset(site.echoed("a.test").await)).await;
+        site.metric("log_lines_dropped_total").await > 0.0
+    })
+    .await;
+    ping(&mut site.echoed("a.test").await).await;
+
+    let pid = rustix::process::Pid::from_raw(unread.id().unwrap() as i32).unwrap();
+    rustix::process::kill_process(pid, Signal::TERM).unwrap();
+    assert!(in_time("the exit", unread.wait()).await.unwrap().success());
+}
+
+#[tokio::test]
+async fn the_admin_server_is_bounded_in_callers_header_size_and_time() {
+    let (proxy, _backend) = one_route("").await;
+    let baseline = proxy.descriptors();
+    let mut idle = many(100, async || connect(proxy.admin).await).await;
+    assert!(proxy.is_ready().await && proxy.metric("admin_shed_total").await >= 84.0);
+    assert!(proxy.descriptors() <= baseline + 17);
+    in_time("a time-out", idle[99].read_to_end(&mut Vec::new())).await.unwrap();
+
+    let status = proxy.http(&format!("GET /healthz?{}", "x".repeat(20_000))).await.0;
+    assert!(matches!(status, 0 | 414 | 431), "{status}");
+}
+
+#[tokio::test]
+async fn a_mistaken_or_cross_site_call_starts_no_drain() {
+    let (proxy, _backend) = one_route("").await;
+    for (request, status) in [
+        ("POST /drain?tennant=a", 400),
+        ("POST /drain?window=soon", 400),
+        ("POST /drain?tenant=nobody", 404),
+        ("PUT /drain", 405),
+        ("GET /nothing", 404),
+        ("POST /drain HTTP/1.1\r\nOrigin: http://page.test\r\nX:", 403),
+    ] {
+        assert_eq!(proxy.http(request).await.0, status, "{request}");
+    }
+    assert_eq!(proxy.json("/drain").await, json!([]));
+}
+
+#[tokio::test]
+async fn completions_cover_commands_and_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let (ok, script) = Site::new("").cli(&format!("completions {shell}")).await;
+        assert!(ok && script.contains("probe") && script.contains("drain-window"));
+    }
+}

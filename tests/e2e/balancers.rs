@@ -1,0 +1,129 @@
+//! The PROXY protocol both ways, port routes and aliases. tests/system has the real balancers.
+
+use crate::prelude::*;
+
+const SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
+const V1: &[u8] = b"PROXY TCP4 192.0.2.7 192.0.2.1 40001 443\r\n";
+
+/// The same two ends as `V1`.
+fn v2(tlvs: &[u8]) -> Vec<u8> {
+    [
+        SIGNATURE,
+        &[0x21, 0x11, 0, 12 + tlvs.len() as u8],
+        &[192, 0, 2, 7, 192, 0, 2, 1, 0x9c, 0x41, 1, 0xbb],
+        tlvs,
+    ]
+    .concat()
+}
+
+fn sending_headers(backend: &Backend) -> String {
+    json!({"routes": [{"host": "a.test", "backends": [backend.address], "proxyProtocol": true}]})
+        .to_string()
+}
+
+#[tokio::test]
+async fn a_trusted_header_in_any_framing_names_the_client_for_us_and_for_the_backend() {
+    let (backend, hello) = (Backend::new(), Hello::new("a.test").bytes());
+    let flags = "--accept-proxy-protocol 127.0.0.0/8 --max-client-connections 4 --log-connections";
+    let proxy = Messina::start(&sending_headers(&backend), flags).await;
+    let send = async |bytes: Vec<u8>, segment| {
+        let mut client = proxy.connect().await;
+        for segment in bytes.chunks(segment) {
+            client.write_all(segment).await.unwrap();
+        }
+        client
+    };
+    let mut held = Vec::new();
+    for (header, segment) in
+        [(V1.to_vec(), 1), (V1.to_vec(), 999), (v2(&[0xea, 0, 1, 7]), 1), (v2(&[]), 999)]
+    {
+        let client = send([&header[..], &hello].concat(), segment).await;
+        held.push((client, backend.accept_expecting(&[v2(&[]), hello.clone()].concat()).await));
+    }
+    assert_eq!(proxy.json("/connections").await[3]["client"], "192.0.2.7:40001");
+
+    expect_closed(&mut send([V1, &hello].concat(), 999).await).await;
+    assert!(proxy.expect_log("limit_client").await.contains("192.0.2.7:40001"));
+    let _another =
+        send([b"PROXY TCP4 192.0.2.8 192.0.2.1 1 1\r\n", &hello[..]].concat(), 999).await;
+    backend.accept_expecting(SIGNATURE).await;
+
+    drop(send([SIGNATURE, &[0x20, 0, 0, 0]].concat(), 999).await);
+    proxy.expect_ended("probe", 1).await;
+    expect_closed(&mut proxy.greet("a.test").await).await;
+    assert!(proxy.expect_log("bad_proxy_header").await.contains("requires from this source"));
+}
+
+#[tokio::test]
+async fn a_header_from_anyone_else_is_not_believed_and_ours_has_the_real_source_port() {
+    let backend = Backend::new();
+    let proxy =
+        Messina::start(&sending_headers(&backend), "--accept-proxy-protocol 192.0.2.0/24").await;
+    let mut forger = proxy.connect().await;
+    forger.write_all(&[V1, &Hello::new("a.test").bytes()].concat()).await.unwrap();
+    expect_closed(&mut forger).await;
+    assert!(proxy.expect_log("not_tls").await.contains("looks like a PROXY header"));
+
+    let client = proxy.greet("a.test").await;
+    let mut first_read = [0; 28];
+    assert_eq!(backend.accept_expecting(&[]).await.read(&mut first_read).await.unwrap(), 28);
+    let (header, _) = proxy_header::ProxyHeader::parse(&first_read, Default::default()).unwrap();
+    let ends = header.proxied_address().unwrap();
+    assert_eq!((ends.source, ends.destination), (client.local_addr().unwrap(), proxy.listen));
+}
+
+#[tokio::test]
+async fn one_name_can_lead_to_another_port_on_another_listener() {
+    let (usual, shard_aware) = (Backend::new(), Backend::new());
+    let site = Site::new(
+        &json!({"routes": [
+            {"host": "a.test", "backends": [usual.address]},
+            {"host": "a.test", "port": 29242, "backends": [shard_aware.address]},
+        ]})
+        .to_string(),
+    );
+    let proxy =
+        site.start(&format!("--listen {} --listen {}", site.listen, site.on_port(29242))).await;
+    proxy.pair("a.test", &usual).await;
+    let mut second = site.clone();
+    second.listen = site.on_port(29242);
+    second.pair("a.test", &shard_aware).await;
+}
+
+#[tokio::test]
+async fn port_routes_come_and_go_live_and_a_busy_port_affects_only_its_own() {
+    let (backend, site) = (Backend::new(), Site::new("routes: []"));
+    let proxy = site.start("--max-tenant-connections 1 --removal-grace 1s --drain-window 1s").await;
+    let squatter = Backend::at(site.on_port(29202));
+    let route =
+        |port| json!({"port": port, "backends": [backend.address], "tenant": format!("t{port}")});
+    proxy.reconfigure(&json!({"routes": [route(29201), route(29202)]}).to_string()).await;
+    proxy.expect_metric("refused_objects t29202 port_unavailable", 1).await;
+    assert!(proxy.cli("routes").await.1.contains("Address already in use"));
+
+    // The client need not speak first, nor speak TLS.
+    let mut client = connect(site.on_port(29201)).await;
+    let mut server = backend.accept_expecting(&[]).await;
+    server.write_all(b"welcome").await.unwrap();
+    expect(&mut client, b"welcome").await;
+    expect_closed(&mut connect(site.on_port(29201)).await).await;
+    proxy.expect_ended("t29201 limit_tenant", 1).await;
+
+    drop(squatter);
+    proxy.expect_metric("refused_objects", 0).await;
+    proxy.reconfigure(&json!({"routes": [route(29202)]}).to_string()).await;
+    expect_fin(&mut client).await;
+    assert!(TcpStream::connect(site.on_port(29201)).await.is_err());
+    let _client = connect(site.on_port(29202)).await;
+    backend.accept_expecting(&[]).await;
+}
+
+#[tokio::test]
+async fn a_bare_host_id_is_an_alias_on_request() {
+    let (backend, id) = (Backend::new(), "11111111-2222-4333-8444-555555555555");
+    let config = routes(&[(&format!("{id}.cql.a.test"), &[backend.address])]);
+    let proxy = Messina::start(&config, "").await;
+    expect_closed(&mut proxy.greet(id).await).await;
+    proxy.reconfigure(&format!("{config}bareHostIds: true")).await;
+    proxy.pair(id, &backend).await;
+}

@@ -1,0 +1,130 @@
+use std::os::unix::fs::symlink;
+
+use crate::prelude::*;
+use crate::support::process::{command, output};
+use crate::support::traffic::{Manner, Traffic};
+
+#[tokio::test]
+async fn the_example_and_every_released_format_load() {
+    for (file, verdict) in [
+        ("config/messina.yaml", "ok: 4 routes\n"),
+        ("tests/fixtures/config-v1.yaml", "ok: 3 routes\n"),
+    ] {
+        let mut check = command();
+        check.args(["check", "--config", file]);
+        assert_eq!(output(check).await, (true, verdict.into()));
+    }
+}
+
+#[tokio::test]
+async fn run_and_check_refuse_a_bad_file_in_the_same_words() {
+    let site = Site::new("routes:\n- host: a.test\n  backend: [a:1]\n");
+    let verdict = site.cli("check").await;
+    assert!(
+        !verdict.0 && verdict.1.contains("config.yaml: line 3: unknown field `backend`"),
+        "{verdict:?}"
+    );
+    assert_eq!(site.cli("run").await, verdict);
+}
+
+#[tokio::test]
+async fn bad_flags_and_busy_ports_are_errors_that_name_their_cause() {
+    let (site, taken) = (Site::new("routes: []"), Backend::new());
+    for (flags, words) in [
+        ("--route a.test", "HOST=ADDR"),
+        ("--route a.test=node", "is not a backend"),
+        ("--route a.test=n:1 --route A.test=n:2", "a.test twice"),
+        ("--drain-delay 5", "not a duration"),
+        ("--config missing.yaml", "missing.yaml: No such file"),
+        ("--kubernetes", "no usable kubeconfig"),
+        ("--handover config.yaml", "is not a socket"),
+        (&format!("--listen {}", taken.address), "Address already in use"),
+        (&format!("--admin {}", taken.address), "for --admin"),
+    ] {
+        let (ok, said) = site.cli(&format!("run {flags}")).await;
+        assert!(!ok && said.contains(words), "{flags}: {said}");
+    }
+}
+
+#[tokio::test]
+async fn a_flag_beats_the_environment_which_beats_the_file() {
+    let site = Site::new("maxConnections: 10");
+    for (environment, flags, expected) in
+        [(None, "", 10.0), (Some("20"), "", 20.0), (Some("20"), "--max-connections 30", 30.0)]
+    {
+        let mut command = site.command(&format!("run {flags}"));
+        command.envs(environment.map(|value| ("MESSINA_MAX_CONNECTIONS", value)));
+        assert_eq!(
+            site.launch(command).serving().await.metric("connections_limit").await,
+            expected
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_configmaps_symlink_swap_is_followed() {
+    let (old, new, site) = (Backend::new(), Backend::new(), Site::new(""));
+    let project = |version: &str, backend: &Backend| {
+        std::fs::create_dir(site.path(version)).unwrap();
+        std::fs::write(
+            site.path(version).join("m.yaml"),
+            routes(&[("a.test", &[backend.address])]),
+        )
+        .unwrap();
+        symlink(version, site.path("..next")).unwrap();
+        std::fs::rename(site.path("..next"), site.path("..data")).unwrap();
+    };
+    project("..1", &old);
+    symlink("..data/m.yaml", site.path("m.yaml")).unwrap();
+    let proxy = site.start("--config m.yaml").await;
+    proxy.pair("a.test", &old).await;
+    project("..2", &new);
+    proxy.expect_metric("table_swaps_total", 2).await;
+    proxy.pair("a.test", &new).await;
+}
+
+#[tokio::test]
+async fn a_broken_empty_or_missing_file_keeps_the_last_table_and_is_logged_once() {
+    let (proxy, backend) = one_route("").await;
+    for (failures, (text, words)) in
+        (1..).zip([(Some("routes: [{"), "line 1"), (Some(""), "is empty"), (None, "No such file")])
+    {
+        match text {
+            Some(text) => proxy.configure(text),
+            None => std::fs::remove_file(proxy.path("config.yaml")).unwrap(),
+        }
+        proxy.expect_metric("config_reloads_total failure", failures).await;
+        assert!(proxy.expect_log(words).await.contains("keeping the last good routes"));
+        proxy.pair("a.test", &backend).await;
+    }
+    assert_eq!(proxy.metric("config_last_reload_successful").await, 0.0);
+
+    proxy.reconfigure("routes: []\ndrainDelay: 1s").await;
+    assert_eq!(
+        (proxy.metric("routes").await, proxy.metric("config_last_reload_successful").await),
+        (0.0, 1.0)
+    );
+    proxy.expect_log("only at the next start").await;
+    assert_eq!(proxy.logged("reload failed").len(), 3);
+}
+
+#[tokio::test]
+async fn a_thousand_table_swaps_close_no_connection() {
+    let (proxy, backend) = one_route("--removal-grace 0s --drain-window 0s").await;
+    let mut traffic = Traffic::new();
+    for _ in 0..4 {
+        traffic.add(proxy.pair("a.test", &backend).await, [Manner::Steady; 2]);
+    }
+    for swap in 0..1000 {
+        let other = format!("b{swap}.test");
+        proxy.configure(&routes(&[
+            ("a.test", &[backend.address, refusing()]),
+            (&other, &[refusing()]),
+        ]));
+        proxy.signal(Signal::HUP);
+        while !proxy.http("GET /routes").await.1.contains(&other) {}
+    }
+    assert!(proxy.metric("table_swaps_total").await > 1000.0);
+    assert_eq!(proxy.metric("connections_ended_total").await, 0.0);
+    traffic.finish().await;
+}

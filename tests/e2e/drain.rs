@@ -1,0 +1,215 @@
+use futures_util::future::join_all;
+
+use crate::prelude::*;
+use crate::support::fake_api::FakeApi;
+use crate::support::objects::{Object, object, slice};
+
+#[tokio::test]
+async fn sigterm_turns_unready_keeps_accepting_and_then_closes_one_node_at_a_time() {
+    let nodes = [Backend::new().echo(), Backend::new().echo(), Backend::new().echo()];
+    let names = ["a.n0.test", "a.n1.test", "a.n2.test"];
+    let addresses = nodes.each_ref().map(|node| [node.address]);
+    let config = routes(&[0, 1, 2].map(|node| (names[node], &addresses[node][..])));
+    let mut proxy = Messina::start(&config, "--drain-delay 3s --drain-window 9s").await;
+    proxy.signal(Signal::TERM);
+    until_equal("/readyz", (503, "draining: shutdown\n".into()), async || {
+        proxy.http("GET /readyz").await
+    })
+    .await;
+
+    let mut clients = Vec::new();
+    for node in (0..3).cycle().take(12) {
+        clients.push((node, proxy.echoed(names[node]).await));
+    }
+    proxy.expect_metric("drain_connections_remaining shutdown", 12).await;
+    let closes = join_all(clients.into_iter().map(async |(node, mut client)| {
+        expect_fin(&mut client).await;
+        (Instant::now(), node)
+    }));
+    let while_closing = async {
+        proxy.expect_metric("drain_state shutdown closing", 1).await;
+        until("the listener to close", async || TcpStream::connect(proxy.listen).await.is_err())
+            .await;
+        assert_eq!(proxy.http("GET /healthz").await.0, 200);
+    };
+    let (mut closes, ()) = tokio::join!(closes, while_closing);
+    closes.sort();
+    assert_eq!(closes.chunk_by(|a, b| a.1 == b.1).map(<[_]>::len).collect::<Vec<_>>(), [4, 4, 4]);
+    assert!(proxy.exited().await && proxy.logged("too short").is_empty());
+}
+
+#[tokio::test]
+async fn the_exit_comes_as_soon_as_nothing_is_left() {
+    let (site, _echo) = two_tenants();
+    let mut proxy = site.start("--drain-delay 0s --drain-window 1day").await;
+    let clients = many(3, async || proxy.echoed("a.test").await).await;
+    proxy.signal(Signal::TERM);
+    proxy.expect_metric("drain_state shutdown closing", 1).await;
+    drop(clients);
+    assert!(proxy.exited().await);
+}
+
+#[tokio::test]
+async fn a_drain_ends_with_its_window_though_a_client_never_reads_and_warns_if_that_is_short() {
+    let backends = [Backend::new(), Backend::new()];
+    let config =
+        routes(&[("a.one.test", &[backends[0].address]), ("a.two.test", &[backends[1].address])]);
+    let mut proxy = Messina::start(
+        &config,
+        "--drain-delay 0s --drain-window 1s --peer-timeout 1h --half-close-timeout 1h",
+    )
+    .await;
+    let (_stalled, mut server) = proxy.pair("a.one.test", &backends[0]).await;
+    let _other = (proxy.pair("a.two.test", &backends[1]).await, fill(&mut server).await);
+    proxy.signal(Signal::TERM);
+    assert!(proxy.exited().await);
+    proxy.expect_log("too short for 3 s between nodes").await;
+}
+
+#[tokio::test]
+async fn sigint_skips_the_delay_and_a_second_one_stops_at_once() {
+    let (site, _echo) = two_tenants();
+    let mut proxy = site.start("--drain-delay 1day --drain-window 1day").await;
+    let _clients = many(3, async || proxy.echoed("a.test").await).await;
+    proxy.signal(Signal::INT);
+    proxy.expect_log("a second SIGINT stops at once").await;
+    proxy.expect_metric("drain_state shutdown closing", 1).await;
+    proxy.signal(Signal::INT);
+    assert!(proxy.exited().await);
+}
+
+#[tokio::test]
+async fn a_tenant_is_drained_by_hand_after_a_dry_run_that_closes_nothing() {
+    let (site, echo) = two_tenants();
+    let proxy = site.start("").await;
+    let mut drained = many(3, async || proxy.echoed("a.test").await).await;
+    let mut bystander = proxy.echoed("b.test").await;
+
+    let (_, plan) = proxy.cli("drain --tenant a --dry-run").await;
+    assert!(
+        plan.lines().count() == 2 && plan.contains(&format!("3            {}", echo.address)),
+        "{plan}"
+    );
+    ping_all(&mut drained).await;
+
+    let (ok, progress) = proxy.cli("drain --tenant a --window 2s").await;
+    assert!(
+        ok && progress.contains("closing: 3 connections left") && progress.ends_with("drained\n"),
+        "{progress}"
+    );
+    assert_eq!(proxy.metric("connections_ended_total a drained").await, 3.0);
+    assert!(proxy.is_ready().await);
+    ping(&mut bystander).await;
+}
+
+#[tokio::test]
+async fn a_whole_drain_by_hand_is_unready_until_cancelled() {
+    let (site, _echo) = two_tenants();
+    let proxy = site.start("").await;
+    let _clients = many(3, async || proxy.echoed("a.test").await).await;
+    assert!(proxy.cli("drain --detach --delay 0s --window 1h").await.0);
+    assert_eq!(proxy.cli("health --ready").await, (false, "messina: draining: manual\n".into()));
+    proxy.expect_metric("drain_connections_remaining manual", 2).await;
+
+    assert!(proxy.cli("drain --cancel").await.0 && proxy.cli("health --ready").await.0);
+    assert_eq!(
+        (proxy.metric("connections_open").await, proxy.metric("drain_state").await),
+        (2.0, 0.0)
+    );
+    assert!(!proxy.cli("drain --cancel").await.0);
+}
+
+#[tokio::test]
+async fn what_leaves_the_table_is_drained_after_its_grace_unless_it_comes_back() {
+    let (old, new) = (Backend::new().echo(), Backend::new().echo());
+    let (old, new) = (&[old.address][..], &[new.address][..]);
+    let names = ["kept.test", "back.test", "x.folded.test", "moved.test", "deleted.test"];
+    let proxy = Messina::start(
+        &routes(&names.map(|name| (name, old))),
+        "--removal-grace 4s --drain-window 1s",
+    )
+    .await;
+    let mut clients = join_all(names.map(|name| proxy.echoed(name))).await;
+
+    let later =
+        [("kept.test", old), ("*.folded.test", old), ("moved.test", new), ("back.test", old)];
+    proxy.reconfigure(&routes(&later[..3])).await;
+    proxy.expect_metric("drain_connections_remaining route_removed", 3).await;
+    ping_all(&mut clients).await;
+    proxy.reconfigure(&routes(&later)).await;
+
+    for mut gone in clients.split_off(3) {
+        expect_fin(&mut gone).await;
+    }
+    proxy.expect_metric("drain_state", 0).await;
+    ping_all(&mut clients).await;
+    assert!(proxy.is_ready().await);
+}
+
+fn node(name: &str) -> Object {
+    object("v1", "Node", &format!("/{name}")).with("/spec", json!({}))
+}
+
+fn cordoned(name: &str) -> Object {
+    node(name).with("/spec/unschedulable", json!(true))
+}
+
+/// Ours is on `here`, and the other on `there`.
+fn replicas(other: &str) -> Object {
+    slice("ingress/messina-x", "messina", &[("192.0.2.1", "ready serving"), ("192.0.2.2", other)])
+        .with("/endpoints/0/nodeName", json!("here"))
+        .with("/endpoints/1/nodeName", json!("there"))
+}
+
+async fn on_a_node(flags: &str) -> (Messina, FakeApi, Serving) {
+    let (site, echo) = two_tenants();
+    let api = FakeApi::start(&site);
+    api.apply([node("here"), node("there"), replicas("ready serving")]);
+    (site.start(&format!("--node-name here {flags}")).await, api, echo)
+}
+
+#[tokio::test]
+async fn a_departing_node_drains_old_connections_keeps_accepting_and_can_be_restored() {
+    let (proxy, api, _echo) = on_a_node("--drain-delay 0s --drain-window 2s").await;
+    let tainted =
+        |key| node("here").with("/spec/taints", json!([{"key": key, "effect": "NoSchedule"}]));
+    for departing in [
+        cordoned("here"),
+        tainted("ToBeDeletedByClusterAutoscaler"),
+        tainted("karpenter.sh/disrupted"),
+        node("here").labelled("node.kubernetes.io/exclude-from-external-load-balancers", ""),
+    ] {
+        let mut old = proxy.echoed("a.test").await;
+        api.apply([departing]);
+        expect_fin(&mut old).await;
+        let mut late = proxy.echoed("a.test").await;
+        drop(old);
+        proxy.expect_metric("drain_state node done", 1).await;
+        assert!(!proxy.is_ready().await);
+
+        api.apply([tainted("some-other-taint")]);
+        until("readiness", async || proxy.is_ready().await).await;
+        ping(&mut late).await;
+        drop(late);
+        proxy.expect_metric("connections_open", 0).await;
+    }
+}
+
+#[tokio::test]
+async fn cordoning_the_whole_pool_causes_no_outage() {
+    let (proxy, api, _echo) = on_a_node("--drain-delay 1h").await;
+    api.apply([replicas(""), cordoned("here")]);
+    proxy.expect_log("no ready replica on a staying node").await;
+    assert!(proxy.is_ready().await);
+
+    api.apply([replicas("ready serving")]);
+    proxy.expect_metric("drain_state node waiting", 1).await;
+    api.apply([cordoned("there")]);
+    until("readiness", async || proxy.is_ready().await).await;
+}
+
+#[tokio::test]
+async fn the_node_watch_can_be_switched_off() {
+    let (proxy, api, _echo) = on_a_node("--drain-with-node=false").await;
+    assert!(proxy.is_ready().await && api.calls("").is_empty());
+}

@@ -1,0 +1,97 @@
+//! Sits between a real predecessor and a real successor, to break a hand-over at a chosen step.
+
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use tokio::task::spawn_blocking;
+
+use crate::support::in_time;
+use crate::support::process::Site;
+
+/// The successor is to be given this socket. The predecessor has `handover.sock`.
+pub(crate) const SOCKET: &str = "interloper.sock";
+
+pub(crate) struct Interloper {
+    successor: UnixStream,
+    predecessor: UnixStream,
+    /// All that either side has said.
+    pub(crate) overheard: Vec<u8>,
+}
+
+pub(crate) fn listen(site: &Site) -> UnixListener {
+    let _ = std::fs::remove_file(site.path(SOCKET));
+    UnixListener::bind(site.path(SOCKET)).unwrap()
+}
+
+/// The two sides take turns, the predecessor first. This passes on `rounds` of them, or all, and
+/// `edit` may change what the successor says. It returns with the channel held open.
+pub(crate) async fn pass(
+    site: &Site,
+    listener: UnixListener,
+    rounds: usize,
+    edit: fn(&mut [u8]),
+) -> Interloper {
+    let path = site.path("handover.sock");
+    let successor =
+        in_time("a successor", spawn_blocking(move || listener.accept())).await.unwrap().unwrap().0;
+    let predecessor = UnixStream::connect(path).unwrap();
+    Interloper { successor, predecessor, overheard: vec![] }.pass_more(rounds, edit).await
+}
+
+impl Interloper {
+    pub(crate) async fn pass_more(mut self, rounds: usize, edit: fn(&mut [u8])) -> Self {
+        let passing = spawn_blocking(move || {
+            for _ in 0..rounds {
+                let Some(said) = forward(&self.predecessor, &self.successor, |_| ()) else { break };
+                self.overheard.extend(said);
+                self.overheard.extend(forward(&self.successor, &self.predecessor, edit).unwrap());
+            }
+            self
+        });
+        in_time("the hand-over", passing).await.unwrap()
+    }
+
+    /// Passes on the predecessor's next message, and no answer.
+    pub(crate) async fn pass_unanswered(self) -> Self {
+        spawn_blocking(|| {
+            forward(&self.predecessor, &self.successor, |_| ()).map(|_| self).unwrap()
+        })
+        .await
+        .unwrap()
+    }
+}
+
+fn forward(mut from: &UnixStream, mut to: &UnixStream, edit: fn(&mut [u8])) -> Option<Vec<u8>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(253))];
+    let (mut control, mut frame) = (RecvAncillaryBuffer::new(&mut space), vec![0; 8]);
+    let header = rustix::net::recvmsg(
+        from,
+        &mut [IoSliceMut::new(&mut frame)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    );
+    header.ok().filter(|header| header.bytes == 8)?;
+    let descriptors: Vec<OwnedFd> = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
+        _ => vec![],
+    };
+    frame.resize(8 + u32::from_be_bytes(frame[4..].try_into().unwrap()) as usize, 0);
+    from.read_exact(&mut frame[8..]).unwrap();
+    edit(&mut frame[8..]);
+
+    let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(253))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&borrowed));
+    rustix::net::sendmsg(to, &[IoSlice::new(&frame[..8])], &mut control, SendFlags::NOSIGNAL)
+        .unwrap();
+    // A receiver that has run out of descriptors gives up at the header.
+    let _ = to.write_all(&frame[8..]);
+    Some(frame)
+}

@@ -1,0 +1,156 @@
+//! Every way in which the API server fails. The backends are never dialled.
+
+use crate::prelude::*;
+use crate::support::fake_api::{FakeApi, Fault};
+use crate::support::objects::{ingress, routed, slice};
+
+fn cluster() -> (Site, FakeApi) {
+    let site = Site::new("kubernetes: true");
+    let api = FakeApi::start(&site);
+    api.apply(routed("a/db", "a.test", "192.0.2.1"));
+    (site, api)
+}
+
+async fn table(proxy: &Site) -> Vec<String> {
+    let line = |route: &Value| {
+        format!(
+            "{} {}",
+            route["host"].as_str().unwrap(),
+            route["backends"][0]["address"].as_str().unwrap_or("-")
+        )
+    };
+    proxy.json("/routes").await["routes"].as_array().unwrap().iter().map(line).collect()
+}
+
+async fn expect_table(proxy: &Site, expected: &[&str]) {
+    until_equal("the table", expected, async || table(proxy).await).await;
+}
+
+fn move_pod(api: &FakeApi, last_byte: u8) -> String {
+    api.apply([slice("a/db", "db", &[(&format!("192.0.2.{last_byte}"), "ready serving")])]);
+    format!("a.test 192.0.2.{last_byte}:9142")
+}
+
+#[tokio::test]
+async fn changes_are_followed_bad_objects_affect_only_themselves_and_nothing_is_written() {
+    let (site, api) = cluster();
+    api.apply([ingress("bad/listed", "x.test", "db").with("/spec/rules", json!("?"))]);
+    let proxy = site.start("").await;
+    assert_eq!(table(&proxy).await, ["a.test 192.0.2.1:9142"]);
+
+    api.apply([ingress("bad/watched", "x.test", "db").with("/spec", json!(1))]);
+    api.apply(routed("b/db", "a.test", "192.0.2.9"));
+    expect_table(&proxy, &[&move_pod(&api, 2)]).await;
+    proxy.expect_metric("refused_objects bad undecodable", 2).await;
+    proxy.expect_metric("refused_objects b conflict", 1).await;
+    assert!(proxy.cli("routes").await.1.contains("a.test belongs to Ingress a/db"));
+
+    api.delete(ingress("a/db", "", ""));
+    expect_table(&proxy, &["a.test 192.0.2.9:9142"]).await;
+    proxy.reconfigure("kubernetes: true\nbackendCidr: [198.18.0.0/16]").await;
+    expect_table(&proxy, &["a.test -"]).await;
+    assert!(api.calls("write").is_empty());
+}
+
+#[tokio::test]
+async fn readiness_waits_for_the_last_page_of_the_last_kind() {
+    let (site, api) = cluster();
+    api.apply((0..300).flat_map(|n| {
+        routed(&format!("n{n}/db"), &format!("n{n}.test"), &format!("2001:db8::{n}"))
+    }));
+    api.fail("continue services", Fault::Stall);
+    let proxy = site.spawn("");
+    until("the other kinds", async || {
+        api.calls("watch").len() >= 2 && !api.calls("continue services").is_empty()
+    })
+    .await;
+    assert_eq!((proxy.http("GET /healthz").await.0, proxy.http("GET /readyz").await.0), (200, 503));
+    assert!(table(&proxy).await.is_empty() && TcpStream::connect(proxy.listen).await.is_err());
+
+    api.heal("continue services");
+    until("readiness", async || proxy.is_ready().await).await;
+    assert_eq!(
+        (proxy.metric("routes").await, proxy.metric("routes_without_backend").await),
+        (301.0, 0.0)
+    );
+}
+
+#[tokio::test]
+async fn through_each_watch_fault_the_table_is_served_and_recovery_is_unaided() {
+    const WATCH: &str = "watch endpointslices";
+    let survive = async |fault, words| {
+        let (site, api) = cluster();
+        let proxy = site.start("--api-timeout 3s").await;
+        proxy.expect_metric("watch_healthy", 3).await;
+        api.fail(WATCH, fault);
+        proxy.expect_log(words).await;
+        proxy.expect_metric("watch_healthy endpointslices", 0).await;
+        assert!(proxy.metric("watch_unhealthy_seconds endpointslices").await > 0.0);
+        assert!(proxy.is_ready().await && table(&proxy).await.len() == 1);
+
+        let moved = move_pod(&api, 2);
+        api.heal(WATCH);
+        expect_table(&proxy, &[&moved]).await;
+        proxy.expect_metric("watch_healthy", 3).await;
+        assert!(proxy.logged("<html>").is_empty());
+    };
+    tokio::join!(
+        survive(Fault::Html502, "502: Bad Gateway"),
+        survive(Fault::Status(429), "answered 429"),
+        survive(
+            Fault::Status(403),
+            r#"missing_permission="watch endpointslices (API group \"discovery.k8s.io\")"#
+        ),
+        survive(Fault::Silent, "silent for 3s"),
+        survive(Fault::Stall, "silent for 3s"),
+        survive(Fault::EndAtOnce, "ended at once"),
+    );
+}
+
+#[tokio::test]
+async fn a_410_in_either_form_relists_applies_missed_deletions_and_publishes_nothing_partial() {
+    for gone in [Fault::GoneInStream, Fault::Status(410)] {
+        let (site, api) = cluster();
+        api.apply((0..300).map(|n| ingress(&format!("z/n{n}"), &format!("n{n}.test"), "db")));
+        let proxy = site.start("").await;
+        api.fail("continue ingresses", Fault::Status(500));
+        api.fail("watch ingresses", gone);
+        api.delete(ingress("a/db", "", ""));
+        api.expect_more_calls("continue ingresses", 2).await;
+        assert_eq!(
+            (proxy.metric("routes").await, proxy.metric("table_swaps_total").await),
+            (301.0, 1.0)
+        );
+
+        api.heal("continue ingresses");
+        proxy.expect_metric("routes", 300).await;
+        assert_eq!(proxy.metric("table_swaps_total").await, 2.0);
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_list_has_a_deadline_and_failing_lists_back_off_further_each_time() {
+    let (site, api) = cluster();
+    api.fail("list services", Fault::Stall);
+    api.fail("list ingresses", Fault::Status(500));
+    let proxy = site.spawn("--api-timeout 2s");
+    api.expect_more_calls("list ingresses", 5).await;
+    until("a second try", async || api.calls("list services").len() > 1).await;
+    // A lower bound, which no slow machine can break.
+    for (step, pair) in api.calls("list ingresses").windows(2).enumerate() {
+        assert!(pair[1].at - pair[0].at >= Duration::from_millis(200 << step));
+    }
+    api.heal("list services");
+    api.heal("list ingresses");
+    proxy.serving().await;
+}
+
+#[tokio::test]
+async fn namespace_and_label_filters_narrow_what_is_watched() {
+    let (site, api) = cluster();
+    api.apply(routed("b/db", "b.test", "192.0.2.2"));
+    api.apply(routed("b/other", "other.test", "192.0.2.3").map(|it| it.labelled("app", "other")));
+    api.apply(routed("c/db", "c.test", "192.0.2.4"));
+    let proxy = site.start("--namespace a,b --label-selector app=scylla").await;
+    assert_eq!(table(&proxy).await, ["a.test 192.0.2.1:9142", "b.test 192.0.2.2:9142"]);
+}

@@ -1,0 +1,57 @@
+//! Drives the built binary. These need no root and nothing installed; tests/system has the rest.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod admin;
+mod balancers;
+mod config;
+mod drain;
+mod drivers;
+mod handover;
+mod interloper;
+mod kubernetes;
+mod limits;
+mod relay;
+mod routing;
+
+/// What nearly every test needs.
+mod prelude {
+    pub(crate) use std::time::{Duration, Instant};
+
+    pub(crate) use rustix::process::Signal;
+    pub(crate) use serde_json::{Value, json};
+    pub(crate) use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    pub(crate) use tokio::net::TcpStream;
+
+    pub(crate) use crate::support::hello::Hello;
+    pub(crate) use crate::support::peers::*;
+    pub(crate) use crate::support::process::{Messina, Site, routes};
+    pub(crate) use crate::support::{in_time, until, until_equal};
+
+    /// A proxy with the one route `a.test`, of tenant `a`.
+    pub(crate) async fn one_route(flags: &str) -> (Messina, Backend) {
+        let backend = Backend::new();
+        (Messina::start(&routes(&[("a.test", &[backend.address])]), flags).await, backend)
+    }
+
+    /// A site with `a.test` and `b.test`, of two tenants, on one echoing backend.
+    pub(crate) fn two_tenants() -> (Site, Serving) {
+        let echo = Backend::new().echo();
+        (Site::new(&routes(&[("a.test", &[echo.address]), ("b.test", &[echo.address])])), echo)
+    }
+
+    pub(crate) async fn many<T>(count: usize, make: impl AsyncFn() -> T) -> Vec<T> {
+        let mut made = Vec::new();
+        for _ in 0..count {
+            made.push(make().await);
+        }
+        made
+    }
+
+    pub(crate) async fn ping_all(clients: &mut [TcpStream]) {
+        for client in clients {
+            ping(client).await;
+        }
+    }
+}

@@ -1,0 +1,136 @@
+use crate::prelude::*;
+use crate::support::traffic::noise;
+
+#[tokio::test]
+async fn every_byte_comes_before_the_fin_though_the_client_was_paused() {
+    let (proxy, backend) = one_route("").await;
+    let (mut client, mut server) = proxy.pair("a.test", &backend).await;
+    let sent = fill(&mut server).await;
+    drop(server);
+    expect(&mut client, &sent).await;
+    expect_fin(&mut client).await;
+    assert_eq!(proxy.metric("bytes_total a to_client").await, sent.len() as f64);
+}
+
+#[tokio::test]
+async fn an_answer_is_delivered_though_the_backend_closed_on_unread_requests() {
+    let (proxy, backend) = one_route("").await;
+    let (mut client, mut server) = proxy.pair("a.test", &backend).await;
+    fill(&mut client).await;
+    server.write_all(b"overloaded").await.unwrap();
+    drop(server);
+    expect(&mut client, b"overloaded").await;
+    expect_fin(&mut client).await;
+    drop(client);
+    proxy.expect_ended("backend_error", 1).await;
+}
+
+#[tokio::test]
+async fn the_end_of_a_response_in_many_small_segments_is_not_stranded() {
+    let (proxy, backend) = one_route("").await;
+    let (mut client, mut server) = proxy.pair("a.test", &backend).await;
+    // With the proxy stopped they queue up separately, each to take a slot of the pipe.
+    proxy.signal(Signal::STOP);
+    for segment in noise(0, 100_000).chunks(50) {
+        server.write_all(segment).await.unwrap();
+    }
+    proxy.signal(Signal::CONT);
+    for piece in noise(0, 100_000).chunks(1000) {
+        expect(&mut client, piece).await;
+    }
+}
+
+#[tokio::test]
+async fn an_aborted_transfer_leaks_no_byte_into_the_next_connection() {
+    let (proxy, backend) = one_route("--workers 1").await;
+    for aborted in 1..=3 {
+        let (client, mut server) = proxy.pair("a.test", &backend).await;
+        fill(&mut server).await;
+        reset(client);
+        proxy.expect_ended("client_error", aborted).await;
+
+        let (mut client, mut server) = proxy.pair("a.test", &backend).await;
+        let bytes = noise(0, 250_000);
+        tokio::join!(expect(&mut client, bytes), server.write_all(bytes)).1.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_half_close_passes_either_way_and_the_wait_for_the_rest_is_bounded() {
+    let (proxy, backend) = one_route("--half-close-timeout 2s").await;
+    let (client, server) = proxy.pair("a.test", &backend).await;
+    let reversed = proxy.pair("a.test", &backend).await;
+    let check = async |mut first: TcpStream, mut second: TcpStream| {
+        first.shutdown().await.unwrap();
+        expect_fin(&mut second).await;
+        second.write_all(b"last words").await.unwrap();
+        expect(&mut first, b"last words").await;
+        expect_fin(&mut first).await;
+    };
+    tokio::join!(check(client, server), check(reversed.1, reversed.0));
+    proxy.expect_ended("client_closed", 1).await;
+    proxy.expect_ended("backend_closed", 1).await;
+}
+
+#[tokio::test]
+async fn silence_ends_a_connection_only_if_an_idle_timeout_is_set() {
+    let (site, _echo) = two_tenants();
+    let proxy = site.start("--hello-timeout 1s --half-close-timeout 1s --peer-timeout 1s").await;
+    let mut idle = proxy.echoed("a.test").await;
+
+    let (strict, backend) = one_route("--idle-timeout 2500ms").await;
+    let (mut client, _server) = strict.pair("a.test", &backend).await;
+    expect_fin(&mut client).await;
+    strict.expect_ended("idle_timeout", 1).await;
+    ping(&mut idle).await;
+}
+
+#[tokio::test]
+async fn an_idle_connection_holds_two_descriptors_even_after_a_stream() {
+    let (proxy, backend) = one_route("").await;
+    let baseline = proxy.descriptors();
+    let mut pairs = many(20, async || proxy.pair("a.test", &backend).await).await;
+    for (client, server) in &mut pairs {
+        let bytes = noise(0, 250_000);
+        tokio::join!(expect(client, bytes), server.write_all(bytes)).1.unwrap();
+    }
+    until_equal("descriptors", baseline + 40, async || proxy.descriptors()).await;
+    drop(pairs);
+    until_equal("descriptors", baseline, async || proxy.descriptors()).await;
+}
+
+#[tokio::test]
+async fn busy_and_stalled_streams_starve_no_one_and_outlast_the_pipes() {
+    let (streams, quiet) = (Backend::new(), Backend::new().echo());
+    let site = Site::new(&routes(&[("a.test", &[streams.address]), ("b.test", &[quiet.address])]));
+    // That allows for two pipes.
+    let proxy = crate::limits::under_ulimit(&site, "-n 256", "--workers 1").serving().await;
+    let stalled = many(6, async || {
+        let (client, mut server) = proxy.pair("a.test", &streams).await;
+        (fill(&mut server).await, client, server)
+    })
+    .await;
+    let (mut sink, mut source) = proxy.pair("a.test", &streams).await;
+    let flood = async {
+        tokio::join!(
+            async { tokio::io::copy(&mut tokio::io::repeat(7), &mut source).await },
+            async { tokio::io::copy(&mut sink, &mut tokio::io::sink()).await }
+        )
+    };
+    let mut client = proxy.echoed("b.test").await;
+    let pings = async {
+        let shortages = proxy.metric("pipe_shortages_total").await;
+        until("a stream without a pipe", async || {
+            ping(&mut client).await;
+            proxy.metric("pipe_shortages_total").await > shortages + 1000.0
+        })
+        .await;
+    };
+    tokio::select! {
+        ended = flood => panic!("{ended:?}"),
+        () = pings => {}
+    }
+    for (sent, mut client, _server) in stalled {
+        expect(&mut client, &sent).await;
+    }
+}

@@ -1,0 +1,262 @@
+//! A fake Kubernetes API server, for the faults that a real one can't be made to show.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use super::objects::Object;
+use super::peers::{Backend, Serving};
+use super::process::Site;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Fault {
+    Status(u16),
+    Html502,
+    /// No answer, until the fault is lifted.
+    Stall,
+    /// A watch that opens, and never says or closes anything.
+    Silent,
+    EndAtOnce,
+    GoneInStream,
+}
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(crate) at: Instant,
+    /// As in `list services`. The verbs are `list`, `continue`, `watch`, `get` and `write`.
+    pub(crate) what: String,
+}
+
+pub(crate) struct FakeApi {
+    shared: Arc<Shared>,
+    serving: Serving,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By plural, namespace and name.
+    objects: BTreeMap<[String; 3], Value>,
+    /// An event's resource version is its position, from 1.
+    events: Vec<(String, &'static str, Value)>,
+    faults: HashMap<String, Fault>,
+    calls: Vec<Call>,
+    /// Open watches end when this changes.
+    epoch: u64,
+}
+
+impl FakeApi {
+    /// Writes the site's kubeconfig.
+    pub(crate) fn start(site: &Site) -> Self {
+        let shared = Arc::<Shared>::default();
+        let served = Arc::clone(&shared);
+        let serving = Backend::new().serve(move |stream| answer(stream, served.clone()));
+        let kubeconfig = json!({
+            "current-context": "fake",
+            "clusters": [{"name": "fake", "cluster": {"server": format!("http://{}", serving.address)}}],
+            "contexts": [{"name": "fake", "context": {"cluster": "fake", "namespace": "ingress"}}],
+        });
+        std::fs::write(site.path("kubeconfig"), kubeconfig.to_string()).unwrap();
+        Self { shared, serving }
+    }
+
+    pub(crate) fn apply(&self, objects: impl IntoIterator<Item = Object>) {
+        self.update(|state| {
+            objects.into_iter().for_each(|object| state.record("MODIFIED", object))
+        });
+    }
+
+    pub(crate) fn delete(&self, object: Object) {
+        self.update(|state| state.record("DELETED", object));
+    }
+
+    /// Calls of this kind meet the fault from now on, and open watches are cut.
+    pub(crate) fn fail(&self, what: &str, fault: Fault) {
+        self.update(|state| {
+            state.faults.insert(what.into(), fault);
+            state.epoch += 1;
+        });
+    }
+
+    pub(crate) fn heal(&self, what: &str) {
+        self.update(|state| _ = state.faults.remove(what));
+    }
+
+    pub(crate) fn calls(&self, what: &str) -> Vec<Call> {
+        self.shared
+            .state
+            .lock()
+            .calls
+            .iter()
+            .filter(|call| call.what.starts_with(what))
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) async fn expect_more_calls(&self, what: &str, more: usize) {
+        let target = self.calls(what).len() + more;
+        super::until(what, async || self.calls(what).len() >= target).await;
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.shared.state.lock());
+        self.shared.changed.send_replace(());
+    }
+}
+
+impl State {
+    fn record(&mut self, event: &'static str, Object(mut object): Object) {
+        let kind = object["kind"].as_str().unwrap().to_lowercase();
+        let plural = if kind.ends_with('s') { kind + "es" } else { kind + "s" };
+        object["metadata"]["resourceVersion"] = (self.events.len() + 1).to_string().into();
+        let field = |name| object["metadata"][name].as_str().unwrap().to_owned();
+        let key = [plural.clone(), field("namespace"), field("name")];
+        match event {
+            "DELETED" => self.objects.remove(&key),
+            _ => self.objects.insert(key, object.clone()),
+        };
+        self.events.push((plural, event, object));
+    }
+}
+
+struct Request {
+    verb: &'static str,
+    plural: String,
+    namespace: Option<String>,
+    name: Option<String>,
+    query: HashMap<String, String>,
+}
+
+impl Request {
+    fn parse(line: &str) -> Self {
+        let (method, target) = line.split_once(' ').unwrap();
+        let target = target.split(' ').next().unwrap();
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+        let mut parts: Vec<_> =
+            path.split_once("/v1/").unwrap().1.split('/').map(String::from).collect();
+        let namespace = (parts[0] == "namespaces").then(|| parts.drain(..2).nth(1).unwrap());
+        let verb = match () {
+            () if method != "GET" => "write",
+            () if parts.len() > 1 => "get",
+            () if query.contains_key("watch") => "watch",
+            () if query.contains_key("continue") => "continue",
+            () => "list",
+        };
+        let selected = query.get("fieldSelector").and_then(|it| it.strip_prefix("metadata.name="));
+        let name = parts.get(1).cloned().or(selected.map(String::from));
+        Self { verb, plural: parts.remove(0), namespace, name, query }
+    }
+
+    fn selects(&self, plural: &str, object: &Value) -> bool {
+        let meta = &object["metadata"];
+        let label = self.query.get("labelSelector").and_then(|selector| selector.split_once('='));
+        plural == self.plural
+            && self.namespace.as_ref().is_none_or(|namespace| meta["namespace"] == **namespace)
+            && self.name.as_ref().is_none_or(|name| meta["name"] == **name)
+            && label.is_none_or(|(name, value)| meta["labels"][name] == value)
+    }
+
+    fn number(&self, name: &str) -> Option<usize> {
+        self.query.get(name).map(|value| value.parse().unwrap())
+    }
+
+    fn page(&self, state: &State) -> (u16, Value) {
+        let selected =
+            state.objects.iter().filter(|([plural, ..], object)| self.selects(plural, object));
+        let skipped = self.number("continue").unwrap_or(0);
+        let mut rest = selected.map(|(_, object)| object).skip(skipped);
+        if self.verb == "get" {
+            return rest.next().map_or((404, status(404)), |object| (200, object.clone()));
+        }
+        let items: Vec<_> =
+            rest.by_ref().take(self.number("limit").unwrap_or(usize::MAX)).collect();
+        let next = rest.next().map(|_| (skipped + items.len()).to_string());
+        (
+            200,
+            json!({"metadata": {"resourceVersion": state.events.len().to_string(), "continue": next}, "items": items}),
+        )
+    }
+}
+
+async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
+    let mut lines = BufReader::new(&mut stream).lines();
+    let Some(first) = lines.next_line().await? else { return Ok(()) };
+    while lines.next_line().await?.is_some_and(|line| !line.is_empty()) {}
+    let request = Request::parse(&first);
+    let what = format!("{} {}", request.verb, request.plural);
+    shared.state.lock().calls.push(Call { at: Instant::now(), what: what.clone() });
+
+    let mut changed = shared.changed.subscribe();
+    let fault = || shared.state.lock().faults.get(&what).copied();
+    let _ = changed.wait_for(|()| fault() != Some(Fault::Stall)).await;
+    let (code, body) = match fault() {
+        Some(Fault::Status(code)) => (code, status(code).to_string()),
+        Some(Fault::Html502) => (502, "<html><h1>Bad Gateway</h1></html>".into()),
+        Some(Fault::GoneInStream) => {
+            (200, format!("{}\n", json!({"type": "ERROR", "object": status(410)})))
+        }
+        Some(_) => (200, String::new()),
+        None if request.verb == "watch" => (200, String::new()),
+        None => {
+            let (code, body) = request.page(&shared.state.lock());
+            (code, body.to_string())
+        }
+    };
+    let fault = fault();
+    let retry = if code == 429 { "Retry-After: 1\r\n" } else { "" };
+    stream
+        .write_all(
+            format!("HTTP/1.1 {code} Fake\r\nConnection: close\r\n{retry}\r\n{body}").as_bytes(),
+        )
+        .await?;
+    match fault {
+        Some(Fault::Silent) => std::future::pending().await,
+        None if request.verb == "watch" => {
+            let lifetime = Duration::from_secs(request.number("timeoutSeconds").unwrap() as u64);
+            tokio::time::timeout(lifetime, stream_events(stream, &request, &shared, &what)).await?
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn stream_events(
+    mut stream: TcpStream,
+    request: &Request,
+    shared: &Shared,
+    what: &str,
+) -> io::Result<()> {
+    let (mut seen, mut changed) =
+        (request.number("resourceVersion").unwrap(), shared.changed.subscribe());
+    let epoch = shared.state.lock().epoch;
+    loop {
+        let lines: String = {
+            let state = shared.state.lock();
+            if state.epoch != epoch || state.faults.contains_key(what) {
+                return Ok(());
+            }
+            let news = state.events[std::mem::replace(&mut seen, state.events.len())..].iter();
+            let news = news.filter(|(plural, _, object)| request.selects(plural, object));
+            news.map(|(_, event, object)| format!("{}\n", json!({"type": event, "object": object})))
+                .collect()
+        };
+        stream.write_all(lines.as_bytes()).await?;
+        let _ = changed.changed().await;
+    }
+}
+
+fn status(code: u16) -> Value {
+    json!({"kind": "Status", "status": "Failure", "code": code, "message": "refused on purpose"})
+}

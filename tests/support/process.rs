@@ -1,0 +1,268 @@
+//! Runs the real `messina` binary, and asks it questions.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::hello::Hello;
+use super::peers::Backend;
+use super::{in_time, private_loopback, until, until_equal};
+
+/// Cargo builds no binary for an example, so an example stands in for it under this name.
+pub(crate) const PROGRAM: &str = "messina";
+
+pub(crate) fn command() -> Command {
+    let binary = option_env!("CARGO_BIN_EXE_messina").map(PathBuf::from);
+    let mut command = Command::new(binary.unwrap_or_else(|| std::env::current_exe().unwrap()));
+    command.arg0(PROGRAM).env_clear().stdin(Stdio::null());
+    command
+}
+
+/// Whether it succeeded, and all that it printed.
+pub(crate) async fn output(command: Command) -> (bool, String) {
+    let output = tokio::process::Command::from(command).kill_on_drop(true).output();
+    let output = in_time("a command", output).await.unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Where a proxy lives: its addresses and its files. Successive processes share one.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub(crate) listen: SocketAddr,
+    pub(crate) admin: SocketAddr,
+    directory: Arc<TempDir>,
+}
+
+impl Site {
+    pub(crate) fn new(config: &str) -> Self {
+        let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let ip = private_loopback();
+        let directory = Arc::new(TempDir::new().unwrap());
+        let site = Self { listen: (ip, 29142).into(), admin: (ip, 29143).into(), directory };
+        site.configure(config);
+        site
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub(crate) fn on_port(&self, port: u16) -> SocketAddr {
+        (self.listen.ip(), port).into()
+    }
+
+    pub(crate) fn configure(&self, config: &str) {
+        std::fs::write(self.path("next.yaml"), config).unwrap();
+        std::fs::rename(self.path("next.yaml"), self.path("config.yaml")).unwrap();
+    }
+
+    /// `flags` are split at spaces. Paths in them are relative to the site.
+    pub(crate) fn command(&self, flags: &str) -> Command {
+        let mut command = command();
+        command.current_dir(self.directory.path()).env("KUBECONFIG", "kubeconfig");
+        command
+            .env("MESSINA_LISTEN", self.listen.to_string())
+            .env("MESSINA_ADMIN", self.admin.to_string());
+        command.env("MESSINA_CONFIG", "config.yaml").env("MESSINA_WORKERS", "2");
+        command.args(flags.split_whitespace());
+        command
+    }
+
+    pub(crate) async fn cli(&self, line: &str) -> (bool, String) {
+        output(self.command(line)).await
+    }
+
+    pub(crate) fn spawn(&self, flags: &str) -> Messina {
+        self.launch(self.command(&format!("run {flags}")))
+    }
+
+    pub(crate) async fn start(&self, flags: &str) -> Messina {
+        self.spawn(flags).serving().await
+    }
+
+    pub(crate) fn launch(&self, mut command: Command) -> Messina {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (lines, log) =
+            (BufReader::new(child.stderr.take().unwrap()).lines(), Arc::<Mutex<Vec<_>>>::default());
+        let collected = Arc::clone(&log);
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).for_each(|line| collected.lock().push(line))
+        });
+        Messina { site: self.clone(), child, log }
+    }
+
+    /// The status and the body; status 0 if there was no answer.
+    pub(crate) async fn http(&self, request: &str) -> (u16, String) {
+        let exchange = async {
+            let mut stream = TcpStream::connect(self.admin).await?;
+            stream
+                .write_all(format!("{request} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes())
+                .await?;
+            let mut answer = String::new();
+            stream.read_to_string(&mut answer).await.map(|_| answer)
+        };
+        let answer = in_time(request, exchange).await.unwrap_or_default();
+        let parts = answer.split_once("\r\n\r\n");
+        parts.map_or((0, String::new()), |(head, body)| (head[9..12].parse().unwrap(), body.into()))
+    }
+
+    pub(crate) async fn json(&self, path: &str) -> Value {
+        serde_json::from_str(&self.http(&format!("GET {path}")).await.1).unwrap()
+    }
+
+    pub(crate) async fn is_ready(&self) -> bool {
+        self.http("GET /readyz").await.0 == 200
+    }
+
+    /// The sum of the series that match, as in `bytes_total shop to_client`: a name, then label values.
+    pub(crate) async fn metric(&self, query: &str) -> f64 {
+        let mut words = query.split(' ');
+        let name = format!("messina_{}", words.next().unwrap());
+        let values: Vec<_> = words.map(|value| format!("\"{value}\"")).collect();
+        let (status, text) = self.http("GET /metrics").await;
+        assert_eq!(status, 200);
+        let series = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(&name));
+        let series = series.filter(|line| values.iter().all(|value| line.contains(value)));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub(crate) async fn expect_metric(&self, query: &str, value: impl Into<f64>) {
+        until_equal(query, value.into(), async || self.metric(query).await).await;
+    }
+
+    pub(crate) async fn expect_ended(&self, outcome: &str, count: u32) {
+        self.expect_metric(&format!("connections_ended_total {outcome}"), count).await;
+    }
+
+    /// Returns once the new file is in force.
+    pub(crate) async fn reconfigure(&self, config: &str) {
+        let swaps = self.metric("table_swaps_total").await;
+        self.configure(config);
+        until("a swap", async || self.metric("table_swaps_total").await > swaps).await;
+    }
+
+    pub(crate) async fn connect(&self) -> TcpStream {
+        super::peers::connect(self.listen).await
+    }
+
+    pub(crate) async fn greet(&self, name: &str) -> TcpStream {
+        let mut client = self.connect().await;
+        client.write_all(&Hello::new(name).bytes()).await.unwrap();
+        client
+    }
+
+    /// Both ends of a connection through the proxy, past the hello.
+    pub(crate) async fn pair(&self, name: &str, backend: &Backend) -> (TcpStream, TcpStream) {
+        let client = self.greet(name).await;
+        (client, backend.accept_expecting(&Hello::new(name).bytes()).await)
+    }
+
+    /// A connection to an echoing backend, past the hello.
+    pub(crate) async fn echoed(&self, name: &str) -> TcpStream {
+        let mut client = self.greet(name).await;
+        super::peers::expect(&mut client, &Hello::new(name).bytes()).await;
+        client
+    }
+}
+
+/// A running process. It is killed when dropped, and prints its log if a test is failing.
+pub(crate) struct Messina {
+    site: Site,
+    child: Child,
+    log: Arc<Mutex<Vec<String>>>,
+}
+
+impl Messina {
+    pub(crate) async fn start(config: &str, flags: &str) -> Self {
+        Site::new(config).start(flags).await
+    }
+
+    pub(crate) async fn serving(self) -> Self {
+        self.expect_log(" serving ").await;
+        self
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Changes the soft limit alone, so that it can be raised again.
+    pub(crate) fn limit_descriptors(&self, most: usize) {
+        let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+        let limit = Rlimit { current: Some(most as u64), maximum };
+        rustix::process::prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit)
+            .unwrap();
+    }
+
+    pub(crate) fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
+    /// Returns whether it succeeded.
+    pub(crate) async fn exited(&mut self) -> bool {
+        until("the exit", async || self.exit_status().is_some()).await;
+        self.exit_status().unwrap().success()
+    }
+
+    pub(crate) fn logged(&self, text: &str) -> Vec<String> {
+        self.log.lock().iter().filter(|line| line.contains(text)).cloned().collect()
+    }
+
+    pub(crate) async fn expect_log(&self, text: &str) -> String {
+        until(&format!("{text:?} in the log"), async || !self.logged(text).is_empty()).await;
+        self.logged(text).remove(0)
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+    }
+}
+
+impl std::ops::Deref for Messina {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Drop for Messina {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- log of process {}\n{}", self.pid(), self.log.lock().join("\n"));
+        }
+    }
+}
+
+/// A figure of /proc/PID/status, such as `VmRSS`, in KiB.
+pub(crate) fn memory(pid: u32, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// A config with one route for each host, each of a tenant named by its first label.
+pub(crate) fn routes(routes: &[(&str, &[SocketAddr])]) -> String {
+    let route = |(host, backends): &(&str, &[SocketAddr])| {
+        let tenant = host.split('.').find(|label| *label != "*");
+        serde_json::json!({"host": host, "backends": backends, "tenant": tenant})
+    };
+    format!("routes: {}\n", routes.iter().map(route).collect::<Value>())
+}

@@ -1,0 +1,227 @@
+//! The stand-in's answers, in version 4 of the native protocol. `WHERE` is ignored.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use uuid::Uuid;
+
+use super::Node;
+
+const ERROR: u8 = 0;
+const STARTUP: u8 = 1;
+const READY: u8 = 2;
+const OPTIONS: u8 = 5;
+const SUPPORTED: u8 = 6;
+const QUERY: u8 = 7;
+const RESULT: u8 = 8;
+const REGISTER: u8 = 11;
+
+const PROTOCOL_ERROR: usize = 0x000a;
+const INVALID: usize = 0x2200;
+
+/// A value's type, and its bytes.
+type Cell = (Vec<u8>, Vec<u8>);
+type Row = BTreeMap<&'static str, Cell>;
+
+pub(super) struct Catalog {
+    local: Row,
+    tables: BTreeMap<&'static str, Vec<Row>>,
+    has_shards: bool,
+}
+
+impl Catalog {
+    pub(super) fn new(nodes: &[Node], own: usize, has_shards: bool) -> Self {
+        let mut peers: Vec<_> = (0..nodes.len()).map(|index| node_row(nodes, index)).collect();
+        let local = peers.remove(own);
+
+        // cqlsh won't query a table that it can't look up.
+        let whoami = |more: &[(&'static str, Cell)]| -> Row {
+            [("keyspace_name", text("rig")), ("table_name", text("whoami"))]
+                .iter()
+                .chain(more)
+                .cloned()
+                .collect()
+        };
+        let column = |name, kind, role| {
+            let order = ("clustering_order", text("none"));
+            whoami(&[
+                ("column_name", text(name)),
+                ("type", text(kind)),
+                ("kind", text(role)),
+                ("position", int(0)),
+                order,
+            ])
+        };
+        let replication = map(&[
+            "class",
+            "org.apache.cassandra.locator.SimpleStrategy",
+            "replication_factor",
+            "1",
+        ]);
+        let keyspace = [
+            ("keyspace_name", text("rig")),
+            ("durable_writes", (short(0x04), vec![1])),
+            ("replication", replication),
+        ];
+        let tables = [
+            ("system.local", vec![local.clone()]),
+            ("system.peers", peers.clone()),
+            ("system.peers_v2", peers),
+            ("system_schema.keyspaces", vec![keyspace.into()]),
+            ("system_schema.tables", vec![whoami(&[("flags", set(&["compound"]))])]),
+            (
+                "system_schema.columns",
+                vec![column("host_id", "uuid", "partition_key"), column("sni", "text", "regular")],
+            ),
+        ];
+        Self { local, tables: tables.into(), has_shards }
+    }
+
+    pub(super) fn answer(&self, header: [u8; 9], body: &[u8], server_name: &str) -> Vec<u8> {
+        let [version, _, stream @ .., opcode, _, _, _, _] = header;
+        let (opcode, body) = match opcode {
+            // Drivers look for this wording, and then try a lower version.
+            _ if version != 4 => error(
+                PROTOCOL_ERROR,
+                &format!("Invalid or unsupported protocol version: {version}"),
+            ),
+            OPTIONS => (SUPPORTED, self.supported()),
+            STARTUP | REGISTER => (READY, vec![]),
+            QUERY => {
+                let text = body
+                    .split_first_chunk()
+                    .and_then(|(length, rest)| rest.get(..u32::from_be_bytes(*length) as usize));
+                let rows = self.select(
+                    &String::from_utf8_lossy(text.unwrap_or_default()).to_lowercase(),
+                    server_name,
+                );
+                rows.map_or_else(|message| error(INVALID, &message), |rows| (RESULT, rows))
+            }
+            _ => error(INVALID, &format!("the stand-in has no opcode {opcode}")),
+        };
+        [&[0x84, 0], &stream[..], &[opcode], &blob(&body)].concat()
+    }
+
+    fn supported(&self) -> Vec<u8> {
+        let mut options = vec![("CQL_VERSION", vec!["3.3.1"]), ("COMPRESSION", vec![])];
+        if self.has_shards {
+            options.extend([("SCYLLA_SHARD", vec!["1"]), ("SCYLLA_NR_SHARDS", vec!["4"])]);
+        }
+        let entries = options.iter().flat_map(|(key, values)| {
+            [
+                string(key),
+                short(values.len()),
+                values.iter().flat_map(|value| string(value)).collect(),
+            ]
+            .concat()
+        });
+        short(options.len()).into_iter().chain(entries).collect()
+    }
+
+    fn select(&self, query: &str, server_name: &str) -> Result<Vec<u8>, String> {
+        let parts = query.trim().strip_prefix("select ").and_then(|rest| rest.split_once(" from "));
+        let (selection, rest) = parts.ok_or("the stand-in answers only SELECT")?;
+        let table = rest.split([' ', ';']).next().unwrap_or_default();
+
+        let whoami =
+            [Row::from([("host_id", self.local["host_id"].clone()), ("sni", text(server_name))])];
+        let rows = match self.tables.get(table) {
+            Some(rows) => &rows[..],
+            None if table == "rig.whoami" => &whoami,
+            None if table.starts_with("system_schema.") => &[],
+            None => return Err(format!("unconfigured table {table}")),
+        };
+        let sample = rows.first().unwrap_or(&self.local);
+        let columns: Vec<&str> = match selection.trim() {
+            "*" => sample.keys().copied().collect(),
+            listed => listed.split(',').map(str::trim).collect(),
+        };
+
+        // Rows, with one table for all columns.
+        let mut body = [int(2).1, int(1).1, int(columns.len()).1].concat();
+        body.extend(table.splitn(2, '.').flat_map(string));
+        for column in &columns {
+            body.extend(string(column));
+            body.extend(sample.get(column).cloned().unwrap_or_else(|| text("")).0);
+        }
+        body.extend(int(rows.len()).1);
+        for (row, column) in
+            rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column)))
+        {
+            body.extend(blob(&row.get(column).ok_or(format!("Undefined column name {column}"))?.1));
+        }
+        Ok(body)
+    }
+}
+
+/// The columns of system.local, system.peers and system.peers_v2 together.
+fn node_row(nodes: &[Node], index: usize) -> Row {
+    let Node { address, host_id } = nodes[index];
+    let ip = match address.ip() {
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let token = (i64::MIN + 1).wrapping_add_unsigned(u64::MAX / nodes.len() as u64 * index as u64);
+    let addresses =
+        ["peer", "rpc_address", "native_address", "broadcast_address", "listen_address"];
+    let words = [
+        ("key", "local"),
+        ("cluster_name", "stand-in"),
+        ("data_center", "dc1"),
+        ("rack", "rack1"),
+        ("partitioner", "org.apache.cassandra.dht.Murmur3Partitioner"),
+        ("release_version", "3.0.8"),
+        ("cql_version", "3.3.1"),
+        ("native_protocol_version", "4"),
+    ];
+    let mut row = Row::from([
+        ("host_id", uuid(host_id)),
+        ("schema_version", uuid(Uuid::from_u128(1))),
+        ("peer_port", int(7000)),
+        ("native_port", int(address.port().into())),
+        ("tokens", set(&[&token.to_string()])),
+    ]);
+    row.extend(addresses.map(|column| (column, (short(0x10), ip.clone()))));
+    row.extend(words.map(|(column, word)| (column, text(word))));
+    row
+}
+
+fn error(code: usize, message: &str) -> (u8, Vec<u8>) {
+    (ERROR, [int(code).1, string(message)].concat())
+}
+
+fn text(value: &str) -> Cell {
+    (short(0x0d), value.into())
+}
+
+fn int(value: usize) -> Cell {
+    (short(0x09), (value as u32).to_be_bytes().into())
+}
+
+fn uuid(value: Uuid) -> Cell {
+    (short(0x0c), value.into_bytes().into())
+}
+
+fn set(items: &[&str]) -> Cell {
+    ([0x22, 0x0d].map(short).concat(), collection(items.len(), items))
+}
+
+fn map(keys_and_values: &[&str]) -> Cell {
+    ([0x21, 0x0d, 0x0d].map(short).concat(), collection(keys_and_values.len() / 2, keys_and_values))
+}
+
+fn collection(count: usize, items: &[&str]) -> Vec<u8> {
+    int(count).1.into_iter().chain(items.iter().flat_map(|item| blob(item.as_bytes()))).collect()
+}
+
+fn short(value: usize) -> Vec<u8> {
+    (value as u16).to_be_bytes().into()
+}
+
+fn string(value: &str) -> Vec<u8> {
+    [short(value.len()), value.into()].concat()
+}
+
+fn blob(bytes: &[u8]) -> Vec<u8> {
+    [int(bytes.len()).1, bytes.into()].concat()
+}

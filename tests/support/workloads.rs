@@ -1,0 +1,190 @@
+//! The benchmarks' load. Clients and backends share the calling thread.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::net::RecvFlags;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+
+use super::hello::Hello;
+use super::measure::{Samples, cpu_time, micros};
+use super::peers::{Backend, Serving, connect, expect};
+use super::traffic::noise;
+
+/// The name that leads to `Backends::echo`, and the one that leads to `Backends::source`.
+pub(crate) const ECHO: &str = "echo.test";
+pub(crate) const SOURCE: &str = "source.test";
+
+/// OpenSSL's, padded as it pads.
+const HELLO_SIZE: usize = 512;
+
+pub(crate) struct Backends {
+    pub(crate) echo: Serving,
+    /// Sends for as long as it is read.
+    pub(crate) source: Serving,
+}
+
+impl Backends {
+    pub(crate) fn start() -> Self {
+        let echo = Backend::new().serve(async |mut stream: TcpStream| {
+            let mut buffer = Vec::with_capacity(1024);
+            while stream.read_buf(&mut buffer).await? > 0 {
+                stream.write_all(&buffer).await?;
+                if buffer.len() == buffer.capacity() {
+                    buffer.reserve(32 * 1024);
+                }
+                buffer.clear();
+            }
+            std::io::Result::Ok(())
+        });
+        let source = Backend::new().serve(async |mut stream: TcpStream| {
+            while stream.write_all(noise(0, usize::MAX)).await.is_ok() {
+                tokio::task::yield_now().await;
+            }
+        });
+        Self { echo, source }
+    }
+}
+
+/// Where each name's clients connect, and the process whose cost is wanted.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject {
+    pub(crate) echo: SocketAddr,
+    pub(crate) source: SocketAddr,
+    pub(crate) pid: u32,
+}
+
+/// Tasks that count what they get done. They end when this is dropped.
+#[derive(Default)]
+pub(crate) struct Work {
+    done: Arc<AtomicU64>,
+    tasks: JoinSet<()>,
+}
+
+impl Work {
+    /// Microseconds of the process's CPU for each thing done, after a warm-up.
+    pub(crate) async fn cost(mut self, pid: u32, span: Duration) -> f64 {
+        tokio::time::sleep(span / 4).await;
+        let before = (cpu_time(pid), self.done.load(Relaxed));
+        tokio::time::sleep(span).await;
+        let cost = micros(cpu_time(pid) - before.0) / (self.done.load(Relaxed) - before.1) as f64;
+        assert!(self.tasks.try_join_next().is_none(), "a client failed");
+        self.tasks.shutdown().await;
+        cost
+    }
+}
+
+impl Subject {
+    pub(crate) fn proxy(address: SocketAddr, pid: u32) -> Self {
+        Self { echo: address, source: address, pid }
+    }
+
+    pub(crate) async fn open(self, count: usize) -> Vec<TcpStream> {
+        let hello = hello(ECHO);
+        let mut clients = Vec::new();
+        for _ in 0..count {
+            clients.push(self.echoed(&hello).await);
+        }
+        clients
+    }
+
+    pub(crate) async fn answers(self) -> bool {
+        let (mut client, hello) = (connect(self.echo).await, hello(ECHO));
+        let mut echoed = vec![0; hello.len()];
+        client.write_all(&hello).await.is_ok()
+            && client.read_exact(&mut echoed).await.is_ok()
+            && echoed == hello
+    }
+
+    async fn echoed(self, hello: &[u8]) -> TcpStream {
+        let mut client = connect(self.echo).await;
+        client.write_all(hello).await.unwrap();
+        expect(&mut client, hello).await;
+        client
+    }
+
+    /// Counts round trips.
+    pub(crate) async fn round_trips(self, connections: usize, size: usize) -> Work {
+        let mut work = Work::default();
+        for mut client in self.open(connections).await {
+            let (done, mut buffer) = (work.done.clone(), vec![0; size]);
+            work.tasks.spawn(async move {
+                loop {
+                    round_trip(&mut client, &mut buffer).await;
+                    done.fetch_add(1, Relaxed);
+                }
+            });
+        }
+        work
+    }
+
+    /// Counts bytes.
+    pub(crate) async fn streams(self, streams: usize) -> Work {
+        let mut work = Work::default();
+        for client in self.stalled(streams).await {
+            let (done, mut buffer) = (work.done.clone(), vec![0; 1 << 20]);
+            work.tasks.spawn(async move {
+                // MSG_TRUNC discards without copying, which leaves the load's CPU to the sender.
+                let mut discard =
+                    || Ok(rustix::net::recv(&client, &mut buffer[..], RecvFlags::TRUNC)?.1);
+                while let Ok(length @ 1..) = client.async_io(Interest::READABLE, &mut discard).await
+                {
+                    done.fetch_add(length as u64, Relaxed);
+                    tokio::task::yield_now().await;
+                }
+            });
+        }
+        work
+    }
+
+    /// Streams that nobody reads.
+    pub(crate) async fn stalled(self, count: usize) -> Vec<TcpStream> {
+        let mut clients = Vec::new();
+        for _ in 0..count {
+            let mut client = connect(self.source).await;
+            client.write_all(&hello(SOURCE)).await.unwrap();
+            clients.push(client);
+        }
+        clients
+    }
+
+    /// Counts connections that send a hello, get it back, and close.
+    pub(crate) fn churn(self, clients: usize) -> Work {
+        let mut work = Work::default();
+        for _ in 0..clients {
+            let (done, hello) = (work.done.clone(), hello(ECHO));
+            work.tasks.spawn(async move {
+                loop {
+                    self.echoed(&hello).await;
+                    done.fetch_add(1, Relaxed);
+                }
+            });
+        }
+        work
+    }
+
+    /// The microseconds of each 256-byte round trip on one connection.
+    pub(crate) async fn latencies(self, span: Duration) -> Samples {
+        let mut client = self.open(1).await.remove(0);
+        let (mut samples, began) = (Samples::default(), Instant::now());
+        while began.elapsed() < span {
+            let sent = Instant::now();
+            round_trip(&mut client, &mut [0; 256]).await;
+            samples.0.push(micros(sent.elapsed()));
+        }
+        samples
+    }
+}
+
+pub(crate) async fn round_trip(client: &mut TcpStream, buffer: &mut [u8]) {
+    client.write_all(buffer).await.unwrap();
+    client.read_exact(buffer).await.unwrap();
+}
+
+fn hello(name: &str) -> Vec<u8> {
+    Hello::new(name).padded_to(HELLO_SIZE).bytes()
+}
