@@ -68,11 +68,13 @@ async fn serve(flags: Options, config: Config, descriptors: Descriptors) -> Resu
         _ = interrupt.recv() => return Ok(()),
     }
 
-    app.drains.heed(*node.borrow_and_update());
-    vitals.spawn("drain pacer", app.drains.clone().run(node));
     vitals.spawn("port routes", app.listeners.clone().follow_port_routes());
     vitals.spawn("tidying", app.proxy.clone().tidy());
-    let successors = match app.take_up_work(&mut doors).await {
+    let started = app.take_up_work(&mut doors).await;
+    // Only now, so that a departing Node's drain covers the connections just adopted.
+    app.drains.heed(*node.borrow_and_update());
+    vitals.spawn("drain pacer", app.drains.clone().run(node));
+    let successors = match started {
         Ok(successors) => successors,
         Err(error) => {
             // Whatever was adopted before the failure still deserves a paced end.
@@ -83,6 +85,7 @@ async fn serve(flags: Options, config: Config, descriptors: Descriptors) -> Resu
             return Err(error);
         }
     };
+    app.admin.mark_started();
     let capacity = app.proxy.gate.capacity(&app.proxy.table.load());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), capacity, "serving");
 
@@ -178,41 +181,37 @@ impl App {
         };
         let Some(Inheritance { admin, handover }) = inheritance else {
             let successors = self.handover.as_ref().map(Handover::listen).transpose()?;
-            self.listeners.bind(&[])?;
-            self.finish_opening(doors, None)?;
-            self.begin_serving();
+            self.finish_opening(doors, &mut None)?;
+            self.listeners.accept();
             return Ok(successors);
         };
-        self.begin_serving();
 
         // We now hold every connection, so nothing here is worth exiting for. The predecessor
         // frees its addresses a moment after our last acknowledgement.
-        let mut admin = admin.filter(|(address, _)| *address == self.settings.admin);
+        let mut admin =
+            admin.filter(|(address, _)| *address == self.settings.admin).map(|(_, it)| it);
         let deadline = Instant::now() + Duration::from_secs(2);
-        while let Err(error) = self.finish_opening(doors, admin.take().map(|(_, socket)| socket)) {
-            if deadline < Instant::now() {
-                tracing::error!("{error:#}");
-                break;
+        loop {
+            let opened = self.finish_opening(doors, &mut admin);
+            self.listeners.accept();
+            match opened {
+                Ok(()) => break,
+                Err(error) if deadline < Instant::now() => break tracing::error!("{error:#}"),
+                Err(_) => sleep(Duration::from_millis(2)).await,
             }
-            sleep(Duration::from_millis(20)).await;
         }
         Ok(handover)
     }
 
-    fn finish_opening(&self, doors: &mut Doors, inherited: Option<socket2::Socket>) -> Result<()> {
+    fn finish_opening(&self, doors: &mut Doors, admin: &mut Option<socket2::Socket>) -> Result<()> {
+        let for_clients = self.listeners.bind(&[]);
         if doors.tcp.is_none() {
-            doors.tcp = Some(self.admin_on_tcp(inherited)?);
+            doors.tcp = Some(self.admin_on_tcp(admin.take())?);
         }
         if let (None, Some(address)) = (&doors.unix, &self.settings.admin_socket) {
             doors.unix = Some(self.admin_on_unix(address)?);
         }
-        Ok(())
-    }
-
-    fn begin_serving(&self) {
-        self.listeners.accept();
-        self.drains.note_adoptions();
-        self.admin.mark_started();
+        for_clients
     }
 
     async fn stop_on_signal(&self, terminate: &mut Signal, interrupt: &mut Signal) {

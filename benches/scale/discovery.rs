@@ -23,7 +23,7 @@ pub(crate) async fn discovery(bench: &Bench) {
         let (mut delays, mut thread_time) = (Samples::default(), Duration::ZERO);
         let changes = bench.plan.scaled(300);
         for change in 0..changes {
-            let (n, address) = (fastrand::usize(..count), format!("2001:db8:1::{change:x}"));
+            let (n, address) = (fastrand::usize(..count), format!("2001:db8:1::1:{change:x}"));
             let moved =
                 slice(&id(n), id(n).split_once('/').unwrap().1, &[(&address, "ready serving")]);
             let (sent, before) = (Instant::now(), cpu_time(proxy.pid()));

@@ -108,9 +108,9 @@ pub(crate) async fn memory(bench: &Bench) {
     let spread =
         [proxy.metric("worker_connections 0").await, proxy.metric("worker_connections 1").await];
     drop(peak);
-    tokio::time::sleep(bench.plan.span() * 15).await;
+    tokio::time::sleep(Duration::from_secs(bench.plan.scaled(10) as u64)).await;
     println!(
-        "MB resident: {before:.1} before {count} connections, {at_peak:.1} with them, {:.1} 15 s after",
+        "MB resident: {before:.1} before {count} connections, {at_peak:.1} with them, {:.1} 10 s after",
         megabytes()
     );
     println!("connections on each of two workers: {spread:?}");

@@ -53,7 +53,8 @@ pub(super) fn settle(
         grants.grant(spec, Standing::Static);
     }
     for spec in claims {
-        let above = host(spec).filter(|host| pins.of(host).is_none()).and_then(Host::parent);
+        let is_pinned_itself = |host: &Host| pins.0.contains_key(host.as_str());
+        let above = host(spec).filter(|host| !is_pinned_itself(host)).and_then(Host::parent);
         match above.and_then(|name| clusters.get(name)).filter(|owner| owner.tenant != spec.tenant)
         {
             Some(owner) => {
@@ -91,7 +92,10 @@ impl Grants<'_> {
             self.notices.push(Notice::about(&spec, Reason::PortUnavailable, detail));
             return false;
         }
-        if let Some(host) = host(&spec).filter(|_| self.is_contested) {
+        // A static route for one listener takes only that listener's share of the name.
+        let is_partial =
+            standing == Standing::Static && matches!(spec.key, RouteKey::Name(_, Some(_)));
+        if let Some(host) = host(&spec).filter(|_| self.is_contested && !is_partial) {
             let first = (self.granted.len(), standing);
             let (index, owners_standing) = *self.owners.entry(host.clone()).or_insert(first);
             if standing == Standing::Claimed

@@ -21,23 +21,7 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(fixed: &Fixed, live: &Live) -> Self {
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_else(|error| {
-            tracing::warn!(%error, "can't list this machine's addresses");
-            Vec::new()
-        });
-        Self::with_interfaces(
-            fixed,
-            live,
-            interfaces.iter().map(|interface| interface.ip()).collect(),
-        )
-    }
-
-    pub(super) fn with_interfaces(
-        fixed: &Fixed,
-        live: &Live,
-        interfaces: BTreeSet<IpAddr>,
-    ) -> Self {
+    pub(super) fn new(fixed: &Fixed, live: &Live, interfaces: BTreeSet<IpAddr>) -> Self {
         let static_ports = live.routes.iter().filter_map(|route| match route.spec.key {
             RouteKey::Port(port) => Some(port),
             RouteKey::Name(..) => None,
@@ -121,7 +105,7 @@ mod tests {
 
     fn guard(config: &str) -> Guard {
         let Config { fixed, live } = Config::parse(config.as_bytes()).unwrap();
-        Guard::with_interfaces(&fixed, &live, ["192.0.2.1".parse().unwrap()].into())
+        Guard::new(&fixed, &live, ["192.0.2.1".parse().unwrap()].into())
     }
 
     #[test]

@@ -6,10 +6,12 @@ mod file;
 mod guard;
 mod kubernetes;
 
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::signal::unix::Signal;
 use tokio::sync::{Notify, watch};
 
@@ -58,7 +60,9 @@ impl Discovery {
         }
 
         let resolver = Resolver::new(changed.clone());
-        let publisher = Publisher { discovery: self, fixed, live, changed, resolver, cluster };
+        let interfaces = interfaces().context("can't list this machine's addresses")?;
+        let publisher =
+            Publisher { discovery: self, fixed, live, changed, resolver, cluster, interfaces };
         vitals.spawn("table publisher", publisher.run());
         Ok(node)
     }
@@ -72,6 +76,7 @@ struct Publisher {
     changed: Arc<Notify>,
     resolver: Resolver,
     cluster: Option<SharedCluster>,
+    interfaces: BTreeSet<IpAddr>,
 }
 
 /// What follows from the config alone.
@@ -86,7 +91,7 @@ impl Publisher {
     async fn run(mut self) {
         let mut statics = self.reload().await;
         let mut stale = true;
-        let mut interfaces = tokio::time::interval(INTERFACE_REFRESH);
+        let mut refresh = tokio::time::interval(INTERFACE_REFRESH);
         loop {
             let started = Instant::now();
             if self.resolver.take_changed() {
@@ -101,7 +106,8 @@ impl Publisher {
             tokio::select! {
                 () = self.changed.notified() => {}
                 Ok(()) = self.live.changed() => (statics, stale) = (self.reload().await, true),
-                _ = interfaces.tick() => if Guard::new(&self.fixed, &statics.live) != statics.guard {
+                _ = refresh.tick() => if let Ok(found) = interfaces() && found != self.interfaces {
+                    self.interfaces = found;
                     (statics, stale) = (self.statics(statics.live), true);
                 }
             }
@@ -116,7 +122,7 @@ impl Publisher {
     }
 
     fn statics(&self, live: Arc<Live>) -> Statics {
-        let guard = Guard::new(&self.fixed, &live);
+        let guard = Guard::new(&self.fixed, &live, self.interfaces.clone());
         let mut notices = Vec::new();
         let specs = live.routes.iter().map(|route| {
             let mut spec = self.resolver.resolve(route);
@@ -157,13 +163,17 @@ impl Publisher {
     }
 }
 
+fn interfaces() -> std::io::Result<BTreeSet<IpAddr>> {
+    Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
+}
+
 fn announce(previous: &Table, next: &Table) {
     // One object can't flood the log; `messina routes` has them all.
     const MOST_LINES: usize = 20;
     if previous.built.is_none() {
         tracing::info!(routes = next.routes().count(), "routes loaded");
     }
-    let known: std::collections::HashSet<_> = previous.notices.iter().collect();
+    let known: HashSet<_> = previous.notices.iter().collect();
     for notice in next.notices.iter().filter(|notice| !known.contains(notice)).take(MOST_LINES) {
         tracing::warn!(
             source = &*notice.source,

@@ -129,11 +129,6 @@ impl Drains {
         existed
     }
 
-    /// Adopted connections may have come on routes that we don't have.
-    pub(crate) fn note_adoptions(&self) {
-        self.changed.notify_one();
-    }
-
     /// Why the proxy as a whole is draining, if it is.
     pub(crate) fn unready_cause(&self) -> Option<Cause> {
         self.state
@@ -180,6 +175,9 @@ impl Drains {
 
     pub(crate) fn heed(&self, verdict: NodeVerdict) {
         match verdict {
+            // A new reason for the same departure must not close what the drain has spared.
+            NodeVerdict::Drain(_)
+                if self.state.lock().drains.iter().any(|it| it.cause == Cause::Node) => {}
             NodeVerdict::Drain(why) => {
                 tracing::info!("the Node is {why}");
                 self.begin(Cause::Node, None, self.times.delay, self.times.window);
@@ -190,7 +188,9 @@ impl Drains {
 
     pub(crate) async fn run(self: Arc<Self>, mut node: watch::Receiver<NodeVerdict>) {
         let mut swaps = self.proxy.table.swaps();
-        let (mut next_review, mut vigilant_until) = (Instant::now(), Instant::now());
+        // Adopted connections may have come on routes that we don't have.
+        let (mut next_review, mut vigilant_until) =
+            (Instant::now(), Instant::now() + AFTER_A_CHANGE);
         loop {
             let now = Instant::now();
             let wake_at = {

@@ -33,51 +33,69 @@ pub(super) struct Pacer {
 
 struct Plan {
     /// Those not yet told to close, soonest first.
-    queue: VecDeque<(Instant, ConnectionId)>,
+    queue: VecDeque<(Instant, (ConnectionId, Node))>,
     closing: HashSet<ConnectionId>,
     deadline: Instant,
     patience: Duration,
     gap: Duration,
-    /// A new schedule for this cluster should not begin before the old one's gap has passed.
+    /// The node of the last close, and when drivers will have recovered from it.
+    in_turn: Option<Node>,
     recovered_at: Instant,
 }
 
 impl Pacer {
     /// Takes everything that is now to close. A cluster is scheduled afresh only if it has gained
-    /// connections, so that one cluster's changes never disturb another's turns.
+    /// connections or its deadline has moved, so that one cluster's changes never disturb another's turns.
     /// Returns how many new schedules are cramped.
     pub(super) fn update(&mut self, doomed: BTreeMap<ClusterKey, Doomed>, now: Instant) -> usize {
         self.plans.retain(|key, _| doomed.contains_key(key));
         let (mut fresh, mut clusters) = (Vec::new(), Vec::new());
 
         for (key, mut doomed) in doomed {
-            let (mut closing, mut start) = (HashSet::new(), now);
+            let (mut closing, mut start, mut in_turn) = (HashSet::new(), now, None);
             if let Some(plan) = self.plans.get_mut(&key) {
                 let ids: HashSet<_> = doomed.ids().collect();
-                plan.queue.retain(|(_, id)| ids.contains(id));
+                plan.queue.retain(|(_, (id, _))| ids.contains(id));
                 plan.closing.retain(|id| ids.contains(id));
                 let has_gained = ids.len() > plan.queue.len() + plan.closing.len();
-                let is_overruled = doomed.is_final && doomed.deadline != plan.deadline;
-                if !has_gained && !is_overruled {
+                let is_rushed = doomed.is_final && doomed.deadline < plan.deadline;
+                if !has_gained && !is_rushed && doomed.deadline <= plan.deadline {
                     continue;
                 }
-                let latest_start = now + doomed.deadline.saturating_duration_since(now) / 4;
-                start = plan.recovered_at.clamp(now, latest_start);
-                closing = std::mem::take(&mut plan.closing);
-                doomed.nodes.values_mut().for_each(|ids| ids.retain(|id| !closing.contains(id)));
+                (closing, in_turn) = (std::mem::take(&mut plan.closing), plan.in_turn.take());
+                doomed.nodes.retain(|_, ids| {
+                    ids.retain(|id| !closing.contains(id));
+                    !ids.is_empty()
+                });
+                // Between turns, the gap runs on, taking no more than its share of the window.
+                if in_turn.as_ref().is_some_and(|node| !doomed.nodes.contains_key(node)) {
+                    let left = doomed.deadline.saturating_duration_since(now);
+                    let share = left.div_f64(doomed.nodes.len().clamp(1, 5) as f64 + 0.5);
+                    start = plan.recovered_at.clamp(now, now + share);
+                }
             }
             let window = doomed.deadline.saturating_duration_since(start);
-            fresh.push((key, closing, start, doomed.deadline));
-            clusters.push(cluster(doomed.nodes.into_values(), window, |id| *id));
+            // Nodes that have had their turn go last.
+            let rest =
+                in_turn.as_ref().map(|node| doomed.nodes.split_off(node)).unwrap_or_default();
+            let nodes = rest.into_iter().chain(doomed.nodes);
+            let nodes =
+                nodes.map(|(node, ids)| ids.into_iter().map(|id| (id, node.clone())).collect());
+            clusters.push(cluster(nodes, window, |(id, _)| *id));
+            fresh.push((key, closing, in_turn, start, doomed.deadline));
         }
 
         let schedules = schedule(clusters);
         let cramped = schedules.iter().filter(|schedule| schedule.is_cramped()).count();
-        for ((key, closing, start, deadline), schedule) in fresh.into_iter().zip(schedules) {
+        for ((key, closing, in_turn, start, deadline), schedule) in fresh.into_iter().zip(schedules)
+        {
             let Schedule { turns, patience, gap } = schedule;
-            let queue = turns.into_iter().flatten().map(|(at, id)| (start + at, id)).collect();
-            self.plans
-                .insert(key, Plan { queue, closing, deadline, patience, gap, recovered_at: start });
+            let queue =
+                turns.into_iter().flatten().map(|(at, close)| (start + at, close)).collect();
+            self.plans.insert(
+                key,
+                Plan { queue, closing, deadline, patience, gap, in_turn, recovered_at: start },
+            );
         }
         cramped
     }
@@ -85,8 +103,9 @@ impl Pacer {
     pub(super) fn take_due(&mut self, now: Instant) -> Vec<(ConnectionId, Order)> {
         let mut orders = Vec::new();
         self.plans.retain(|_, plan| {
-            while let Some((_, id)) = plan.queue.pop_front_if(|(at, _)| *at <= now) {
+            while let Some((_, (id, node))) = plan.queue.pop_front_if(|(at, _)| *at <= now) {
                 plan.closing.insert(id);
+                plan.in_turn = Some(node);
                 plan.recovered_at = now + plan.patience + plan.gap;
                 orders.push((id, Order::Close(plan.patience)));
             }
@@ -113,7 +132,7 @@ pub(super) fn cluster<T>(
     id: impl Fn(&T) -> ConnectionId,
 ) -> Cluster<T> {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mut nodes: Vec<_> = nodes.filter(|connections| !connections.is_empty()).collect();
+    let mut nodes: Vec<_> = nodes.collect();
     for connections in &mut nodes {
         connections.sort_by_key(|connection| id(connection).wrapping_mul(GOLDEN_RATIO));
     }
@@ -177,6 +196,21 @@ mod tests {
         let closes = run(&mut pacer, start + 41 * SECOND);
         assert_eq!(closes.iter().map(|(_, id)| *id).collect::<Vec<_>>(), [10, 20]);
         assert!(closes[0].0 >= start + 3 * SECOND && closes[1].0 >= closes[0].0 + 3 * SECOND);
+    }
+
+    #[test]
+    fn a_late_connection_neither_interrupts_a_turn_nor_shrinks_the_gaps() {
+        let (start, mut pacer) = (Instant::now(), Pacer::default());
+        let (deadline, later) = (start + 10 * SECOND, start + SECOND / 4);
+        pacer.update([doomed("a", &[0, 1, 10, 11, 20, 21], deadline, true)].into(), start);
+        let mut closes = run(&mut pacer, later);
+        let cramped =
+            pacer.update([doomed("a", &[0, 1, 10, 11, 12, 20, 21], deadline, true)].into(), later);
+        closes.extend(run(&mut pacer, deadline));
+
+        assert_eq!(closes.iter().map(|(_, id)| id / 10).collect::<Vec<_>>(), [0, 0, 1, 1, 1, 2, 2]);
+        let mut between_nodes = closes.windows(2).filter(|pair| pair[0].1 / 10 != pair[1].1 / 10);
+        assert!(cramped == 0 && between_nodes.all(|pair| pair[1].0 - pair[0].0 >= 3 * SECOND));
     }
 
     #[test]

@@ -7,24 +7,25 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::message as wire;
-use crate::proxy::{Adoption, Arrival, Proxy, ProxyHeader, Session, Stage, Via};
+use crate::proxy::{Adoption, Arrival, Greeting, Prelude, Proxy, ProxyHeader, Session, Stage, Via};
 use crate::relay::{FlowState, Side, Snapshot};
 use crate::routing::{Endpoint, RouteKey, RouteSpec};
 
 pub(super) fn describe(session: &mut Session) -> Result<(wire::Connection, Vec<BorrowedFd<'_>>)> {
     let connection = Arc::clone(session.connection());
     let (stage, descriptors) = match &mut session.stage {
-        Stage::Greeting(greeting) => {
+        Stage::Greeting(Greeting { client, prelude }) => {
             let described = wire::Greeting {
-                on_port_route: greeting.via == Via::Port,
-                header_is_due: greeting.header == ProxyHeader::Due,
-                destination: match greeting.header {
+                is_admitted: prelude.was_admitted || connection.route().is_some(),
+                on_port_route: prelude.via == Via::Port,
+                header_is_due: prelude.header == ProxyHeader::Due,
+                destination: match prelude.header {
                     ProxyHeader::Read(destination) => Some(destination),
                     ProxyHeader::Due | ProxyHeader::Absent => None,
                 },
-                received: greeting.received.clone(),
+                received: prelude.received.clone(),
             };
-            (wire::Stage::Greeting(described), vec![greeting.client.as_fd()])
+            (wire::Stage::Greeting(described), vec![(*client).as_fd()])
         }
         Stage::Relaying(relay) => {
             let (route, backend) = connection.link().context("a relay has no backend")?;
@@ -70,7 +71,8 @@ pub(super) fn revive(
                 Some(destination) => ProxyHeader::Read(destination),
                 None => ProxyHeader::Absent,
             };
-            Session::greet(proxy, arrival, via, header, greeting.received)
+            let (received, was_admitted) = (greeting.received, greeting.is_admitted);
+            Session::greet(proxy, arrival, Prelude { was_admitted, via, header, received })
         }
         wire::Stage::Relaying(relaying) => {
             let adoption = Adoption {

@@ -100,7 +100,7 @@ impl Handover {
         let offer = Message::Offer {
             proof: self.secret.prove(Party::Predecessor, &nonces),
             format,
-            connections: format.map_or(0, |_| self.proxy.registry.count() as u64),
+            connections: format.map_or(0, |_| self.weight() as u64),
             ports: self.listeners.sockets().iter().map(|(address, _)| address.port()).collect(),
         };
         commit(channel, &offer, &[]).await?;
@@ -127,6 +127,11 @@ impl Handover {
             None => tracing::warn!(?formats, "handed over only the listeners: no format in common"),
         }
         Ok(true)
+    }
+
+    /// In connections of two descriptors. A client at its hello has only one.
+    pub(super) fn weight(&self) -> usize {
+        self.proxy.registry.count().saturating_sub(self.proxy.lobby.count() / 2)
     }
 
     async fn give_connections(&self, channel: &mut Channel) -> Result<usize> {

@@ -70,6 +70,8 @@ pub(super) enum Stage {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Greeting {
+    /// It has passed the limits, and was dialling.
+    pub(super) is_admitted: bool,
     pub(super) on_port_route: bool,
     pub(super) header_is_due: bool,
     /// From a PROXY header already read.
@@ -171,6 +173,7 @@ mod tests {
             backend_spoke_last: true,
         };
         let greeting = Greeting {
+            is_admitted: false,
             on_port_route: false,
             header_is_due: true,
             destination: Some(at("192.0.2.1:443")),

@@ -119,7 +119,7 @@ impl Handover {
             bail!("the peer did not make an offer");
         };
         self.secret.verify(Party::Predecessor, &nonces, &proof)?;
-        let total = self.proxy.registry.count().saturating_add(connections as usize);
+        let total = self.weight().saturating_add(connections as usize);
         let fits = self.proxy.gate.can_hold(total, &self.proxy.table.load());
         ensure!(fits, "the descriptor limit is too low for {total} connections");
         self.listeners.bind(&ports)?;

@@ -15,6 +15,12 @@ use crate::wire::proxy_header;
 /// from these fields at any await.
 pub(crate) struct Greeting {
     pub(crate) client: TcpStream,
+    pub(crate) prelude: Prelude,
+}
+
+pub(crate) struct Prelude {
+    /// By a predecessor, so that no limit of ours may refuse it.
+    pub(crate) was_admitted: bool,
     pub(crate) via: Via,
     pub(crate) header: ProxyHeader,
     /// Every byte read, less the PROXY header, to be replayed to the backend.
@@ -40,7 +46,7 @@ pub(crate) enum ProxyHeader {
 impl Greeting {
     /// Returns the server name, or `None` on a port route.
     pub(super) async fn read(&mut self, ticket: &Ticket) -> Result<Option<ServerName>, End> {
-        if self.via == Via::Port && self.header != ProxyHeader::Due {
+        if self.prelude.via == Via::Port && self.prelude.header != ProxyHeader::Due {
             return Ok(None);
         }
         let (proxy, connection) = (&ticket.proxy, &ticket.connection);
@@ -49,25 +55,25 @@ impl Greeting {
         let mut hello = HelloReader::default();
 
         loop {
-            if self.header == ProxyHeader::Due {
+            if self.prelude.header == ProxyHeader::Due {
                 self.read_header(ticket)?;
             }
-            match (self.header, self.via) {
+            match (self.prelude.header, self.prelude.via) {
                 (ProxyHeader::Due, _) => {}
                 (_, Via::Port) => return Ok(None),
                 (_, Via::Name) => {
-                    if let Some(name) = hello.read(&self.received)? {
+                    if let Some(name) = hello.read(&self.prelude.received)? {
                         return Ok(Some(name));
                     }
                 }
             }
-            if !self.received.is_empty() {
-                let memory = self.received.capacity() + hello.memory();
+            if !self.prelude.received.is_empty() {
+                let memory = self.prelude.received.capacity() + hello.memory();
                 place.holds(memory, proxy.table.load().limits.hello_memory());
             }
             match tokio::time::timeout_at(deadline, self.receive()).await {
                 Ok(Ok(1..)) => {}
-                Ok(_) if self.received.is_empty() => return Err(Outcome::Probe.into()),
+                Ok(_) if self.prelude.received.is_empty() => return Err(Outcome::Probe.into()),
                 Ok(_) => return Err(self.cut_short()),
                 Err(_) => return Err(self.timed_out()),
             }
@@ -75,11 +81,11 @@ impl Greeting {
     }
 
     fn read_header(&mut self, ticket: &Ticket) -> Result<(), End> {
-        let header = proxy_header::read(&self.received)
+        let header = proxy_header::read(&self.prelude.received)
             .map_err(|error| End::because(Outcome::BadProxyHeader, error))?;
         if let Some(header) = header {
-            self.received.drain(..header.length);
-            self.header = header.ends.map_or(ProxyHeader::Absent, |ends| {
+            self.prelude.received.drain(..header.length);
+            self.prelude.header = header.ends.map_or(ProxyHeader::Absent, |ends| {
                 *ticket.connection.client.lock() = ends.source;
                 ProxyHeader::Read(ends.destination)
             });
@@ -90,23 +96,27 @@ impl Greeting {
     fn receive(&mut self) -> impl Future<Output = std::io::Result<usize>> {
         poll_fn(|cx| {
             poll_receive(cx, &mut self.client, |bytes| {
-                self.received.extend_from_slice(bytes);
+                self.prelude.received.extend_from_slice(bytes);
                 bytes.len()
             })
         })
     }
 
     fn cut_short(&self) -> End {
-        let outcome = match self.header {
+        let outcome = match self.prelude.header {
             ProxyHeader::Due => Outcome::BadProxyHeader,
             _ => Outcome::BadHello,
         };
-        End::because(outcome, format_args!("the client left after {} bytes", self.received.len()))
+        End::because(
+            outcome,
+            format_args!("the client left after {} bytes", self.prelude.received.len()),
+        )
     }
 
     fn timed_out(&self) -> End {
-        let awaited = if self.header == ProxyHeader::Due { "PROXY header" } else { "ClientHello" };
-        let length = self.received.len();
+        let awaited =
+            if self.prelude.header == ProxyHeader::Due { "PROXY header" } else { "ClientHello" };
+        let length = self.prelude.received.len();
         End::because(Outcome::HelloTimeout, format_args!("only {length} bytes of a {awaited} came"))
     }
 }

@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::{Arrival, Proxy, ProxyHeader, Session, Via, sockets};
+use super::{Arrival, Prelude, Proxy, ProxyHeader, Session, Via, sockets};
 use crate::logging::Throttle;
 use crate::wire::proxy_header::canonical;
 
@@ -75,7 +75,9 @@ impl Listeners {
 
     /// Keeps a predecessor's listener if it still applies.
     pub(crate) fn inherit(&self, address: SocketAddr, socket: Socket) {
-        if self.wanted().contains_key(&address) {
+        let has_same_families = !address.ip().is_unspecified()
+            || socket.only_v6().ok().is_none_or(|only_v6| only_v6 == self.has_ipv4_twin(address));
+        if self.wanted().contains_key(&address) && has_same_families {
             // The timeouts may have changed. If this fails, the old ones serve.
             let _ = sockets::tune(&socket, self.proxy.settings.timeouts.peer);
             let listener = Listener { socket: Arc::new(socket), acceptor: None };
@@ -155,13 +157,18 @@ impl Listeners {
         by_port.chain(listen.iter().map(|address| (*address, Via::Name))).collect()
     }
 
+    /// Whether an IPv4 listener has this address's port, so that `[::]` must leave IPv4 to it.
+    fn has_ipv4_twin(&self, address: SocketAddr) -> bool {
+        let listen = &self.proxy.settings.listen;
+        let is_port_route = !listen.contains(&address);
+        listen
+            .iter()
+            .any(|other| other.is_ipv4() && (is_port_route || other.port() == address.port()))
+    }
+
     fn open(&self, address: SocketAddr) -> io::Result<Listener> {
-        let settings = &self.proxy.settings;
-        let is_port_route = !settings.listen.contains(&address);
-        let has_ipv4_twin = (settings.listen.iter())
-            .any(|other| other.is_ipv4() && (is_port_route || other.port() == address.port()));
-        let socket = sockets::listen(address, has_ipv4_twin)?;
-        sockets::tune(&socket, settings.timeouts.peer)?;
+        let socket = sockets::listen(address, self.has_ipv4_twin(address))?;
+        sockets::tune(&socket, self.proxy.settings.timeouts.peer)?;
         Ok(Listener { socket: Arc::new(socket), acceptor: None })
     }
 
@@ -236,7 +243,12 @@ impl Door {
         };
         let arrival =
             Arrival { socket: socket.into(), client, port: self.port, since: Instant::now() };
-        Session::greet(&self.proxy, arrival, self.via, header, Vec::new())?.start();
+        Session::greet(
+            &self.proxy,
+            arrival,
+            Prelude { via: self.via, header, received: Vec::new(), was_admitted: false },
+        )?
+        .start();
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ use crate::tally::Outcome;
 use ballast::Ballast;
 pub(crate) use gate::Descriptors;
 use gate::Gate;
-pub(crate) use greeting::{Greeting, ProxyHeader, Via};
+pub(crate) use greeting::{Greeting, Prelude, ProxyHeader, Via};
 pub(crate) use listeners::Listeners;
 use lobby::Lobby;
 pub(crate) use registry::{Connection, ConnectionId, Order, Registry};
@@ -84,6 +84,7 @@ impl Proxy {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.commons.pipes.trim();
+            mimalloc::collect(false);
         }
     }
 }

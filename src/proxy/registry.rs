@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
@@ -39,6 +40,7 @@ impl Registry {
             backend: OnceLock::new(),
             to_backend: Counter::new(),
             to_client: Counter::new(),
+            has_orders: AtomicBool::new(false),
             mailbox: Mutex::default(),
         });
         entries.next_id += 1;
@@ -82,6 +84,7 @@ pub(crate) struct Connection {
     pub(super) backend: OnceLock<Occupied>,
     pub(crate) to_backend: Counter,
     pub(crate) to_client: Counter,
+    has_orders: AtomicBool,
     mailbox: Mutex<Mailbox>,
 }
 
@@ -120,22 +123,27 @@ impl Connection {
         let mut mailbox = self.mailbox.lock();
         if !mailbox.closed {
             mailbox.orders.push(order);
+            self.has_orders.store(true, Ordering::Release);
             if let Some(session) = &mailbox.session {
                 session.wake_by_ref();
             }
         }
     }
 
+    /// This is polled with every message relayed, so it takes the lock only when it must.
     pub(super) fn next_order(&self) -> impl Future<Output = Order> {
-        poll_fn(|cx| {
+        let mut registered: Option<Waker> = None;
+        poll_fn(move |cx| {
+            let is_registered =
+                registered.as_ref().is_some_and(|waker| waker.will_wake(cx.waker()));
+            if is_registered && !self.has_orders.load(Ordering::Acquire) {
+                return Poll::Pending;
+            }
             let mut mailbox = self.mailbox.lock();
-            if let Some(order) = mailbox.orders.pop() {
-                return Poll::Ready(order);
-            }
-            if !mailbox.session.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
-                mailbox.session = Some(cx.waker().clone());
-            }
-            Poll::Pending
+            let order = mailbox.orders.pop();
+            self.has_orders.store(!mailbox.orders.is_empty(), Ordering::Release);
+            mailbox.session = Some(registered.insert(cx.waker().clone()).clone());
+            order.map_or(Poll::Pending, Poll::Ready)
         })
     }
 }

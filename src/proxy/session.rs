@@ -8,8 +8,9 @@ use std::time::Instant;
 use tokio::net::TcpStream;
 
 use super::dial::dial;
+use super::sockets::Manner;
 use super::ticket::{End, Ticket};
-use super::{Connection, Greeting, Order, Proxy, ProxyHeader, Via};
+use super::{Connection, Greeting, Order, Prelude, Proxy, ProxyHeader};
 use crate::relay::{Relay, Snapshot};
 use crate::routing::{Endpoint, Route, RouteSpec};
 use crate::tally::Outcome;
@@ -50,13 +51,11 @@ impl Session {
     pub(crate) fn greet(
         proxy: &Arc<Proxy>,
         arrival: Arrival,
-        via: Via,
-        header: ProxyHeader,
-        received: Vec<u8>,
+        prelude: Prelude,
     ) -> io::Result<Self> {
         let ticket = Ticket::issue(proxy, arrival.client, arrival.port, arrival.since);
         let (ticket, [client]) = register(ticket, [arrival.socket])?;
-        Ok(Self { ticket, stage: Stage::Greeting(Greeting { client, via, header, received }) })
+        Ok(Self { ticket, stage: Stage::Greeting(Greeting { client, prelude }) })
     }
 
     pub(crate) fn adopt(proxy: &Arc<Proxy>, arrival: Arrival, old: Adoption) -> io::Result<Self> {
@@ -181,15 +180,16 @@ async fn reach_backend(
         Some(route) => Arc::clone(route),
         None => {
             let name = greeting.read(ticket).await?;
-            admit(ticket, name)?
+            admit(ticket, name, greeting.prelude.was_admitted)?
         }
     };
     let connection = &ticket.connection;
-    let (socket, backend) =
-        dial(&route, connection.id, ticket.proxy.settings.timeouts.peer).await?;
+    let speaks_first = route.spec.proxy_protocol || !greeting.prelude.received.is_empty();
+    let manner = Manner { peer_timeout: ticket.proxy.settings.timeouts.peer, speaks_first };
+    let (socket, backend) = dial(&route, connection.id, manner).await?;
     connection.backend.get_or_init(|| backend);
 
-    let mut opening = std::mem::take(&mut greeting.received);
+    let mut opening = std::mem::take(&mut greeting.prelude.received);
     if route.spec.proxy_protocol {
         let ends = Ends { source: connection.client(), destination: dialled(greeting)? };
         opening.splice(..0, proxy_header::write(ends));
@@ -197,7 +197,11 @@ async fn reach_backend(
     Ok((socket, opening))
 }
 
-fn admit(ticket: &mut Ticket, name: Option<ServerName>) -> Result<Arc<Route>, End> {
+fn admit(
+    ticket: &mut Ticket,
+    name: Option<ServerName>,
+    was_admitted: bool,
+) -> Result<Arc<Route>, End> {
     let (proxy, connection) = (&ticket.proxy, &ticket.connection);
     let table = proxy.table.load();
     let Some(route) = table.find(name.as_deref(), connection.port) else {
@@ -205,14 +209,18 @@ fn admit(ticket: &mut Ticket, name: Option<ServerName>) -> Result<Arc<Route>, En
         return Err(End::because(Outcome::UnknownName, format_args!("no route for {asked}")));
     };
     connection.set_route(Arc::clone(route), name);
-    proxy.gate.admit(&table, route, connection.client().ip(), Instant::now())?;
+    let client = connection.client().ip();
+    match was_admitted {
+        true => proxy.gate.seat(route, client),
+        false => proxy.gate.admit(&table, route, client, Instant::now())?,
+    }
     ticket.seated = true;
     Ok(Arc::clone(route))
 }
 
 /// The address that the client connected to.
 fn dialled(greeting: &Greeting) -> Result<SocketAddr, End> {
-    if let ProxyHeader::Read(destination) = greeting.header {
+    if let ProxyHeader::Read(destination) = greeting.prelude.header {
         return Ok(destination);
     }
     let local = greeting.client.local_addr();

@@ -71,6 +71,8 @@ impl Worker {
                 while let Some(worker) = alive.upgrade() {
                     *worker.last_beat.lock() = Instant::now();
                     drop(worker);
+                    // The allocator returns a thread's free pages only when that thread calls on it.
+                    mimalloc::collect(false);
                     tokio::time::sleep(HEARTBEAT).await;
                 }
             });

@@ -2,15 +2,14 @@
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind::WouldBlock};
-use std::net::Shutdown;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::pipe::{Pipe, Pipes};
+use super::socket::send;
 
 /// A read that fills this turns its flow over to splice. Below it, one `recv` and one `send` cost
 /// less than two splices and the third that finds the socket empty. It also bounds what a stalled
@@ -219,13 +218,4 @@ fn poll_discard(cx: &mut Context<'_>, source: &mut TcpStream) -> Poll<Step> {
         Ok(false) => Step::Discarded,
         ended => Step::SourceEnded(ended.map(drop)),
     })
-}
-
-fn send(sink: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    Ok(rustix::net::send(sink, bytes, SendFlags::NOSIGNAL)?)
-}
-
-/// A failure means that the peer has gone, and the flow that reads from it reports that.
-pub(super) fn shut(socket: &TcpStream, how: Shutdown) {
-    let _ = socket2::SockRef::from(socket).shutdown(how);
 }

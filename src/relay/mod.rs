@@ -2,6 +2,7 @@
 
 mod flow;
 mod pipe;
+mod socket;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -13,9 +14,10 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep};
 
-use flow::{Flow, Step, shut};
+use flow::{Flow, Step};
 pub(crate) use flow::{FlowState, poll_receive};
 pub(crate) use pipe::Pipes;
+use socket::{has_undelivered_bytes, shut};
 
 /// With nothing left to deliver, how long a peer gets to answer our FIN with its own.
 const LINGER: Duration = Duration::from_secs(2);
@@ -237,7 +239,15 @@ impl Relay {
         if restart {
             silence.as_mut().reset(Instant::now() + allowed);
         }
-        silence.as_mut().poll(cx)
+        while silence.as_mut().poll(cx).is_ready() {
+            // Once we close, the peer's next byte would draw a reset and destroy them. The user
+            // timeout bounds this wait.
+            if !self.sockets.iter().any(has_undelivered_bytes) {
+                return Poll::Ready(());
+            }
+            silence.as_mut().reset(Instant::now() + LINGER);
+        }
+        Poll::Pending
     }
 }
 

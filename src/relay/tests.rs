@@ -150,6 +150,26 @@ async fn a_drain_that_finds_no_quiet_moment_still_delivers_what_the_backend_had_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_closing_relay_stays_until_a_slow_client_has_what_the_kernel_still_holds() {
+    let commons = commons(1);
+    let (mut relay, [mut client, backend]) = rig(vec![]).await;
+    SockRef::from(&relay.sockets[0]).set_send_buffer_size(200_000).unwrap();
+    let mut sent = 0;
+    while !has_undelivered_bytes(&relay.sockets[0]) || sent < 150_000 {
+        sent += backend.try_write(&[7; 5000]).unwrap_or(0);
+        turn(&mut relay, &commons, |_, _| ()).await;
+    }
+    relay.close_when_quiet(Duration::ZERO);
+    let slow_client = async move {
+        tokio::time::sleep(10 * LINGER).await;
+        client.write_all(b"a heartbeat").await.unwrap();
+        client.read_to_end(&mut Vec::new()).await.unwrap()
+    };
+    let carry = async move { { relay }.run(&commons, |_, _| ()).await };
+    assert_eq!(tokio::join!(carry, slow_client), (Ending::Drained, sent));
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_a_half_closed_relay_gives_up_on_silence() {
     let commons = commons(1);
     let (mut relay, [mut client, _backend]) = rig(vec![]).await;

@@ -128,6 +128,7 @@ pub(crate) enum Reason {
     ForbiddenAddress,
     SharedAddress,
     PortUnavailable,
+    OverLimit,
 }
 
 impl Reason {
@@ -143,6 +144,7 @@ impl Reason {
             Self::ForbiddenAddress => "forbidden_address",
             Self::SharedAddress => "shared_address",
             Self::PortUnavailable => "port_unavailable",
+            Self::OverLimit => "over_limit",
         }
     }
 }

@@ -186,6 +186,9 @@ async fn a_departing_node_drains_old_connections_keeps_accepting_and_can_be_rest
         drop(old);
         proxy.expect_metric("drain_state node done", 1).await;
         assert!(!proxy.is_ready().await);
+        // A further reason to go starts no second drain.
+        api.delete(node("here"));
+        api.expect_more_calls("get nodes", 2).await;
 
         api.apply([tainted("some-other-taint")]);
         until("readiness", async || proxy.is_ready().await).await;
@@ -206,6 +209,18 @@ async fn cordoning_the_whole_pool_causes_no_outage() {
     proxy.expect_metric("drain_state node waiting", 1).await;
     api.apply([cordoned("there")]);
     until("readiness", async || proxy.is_ready().await).await;
+}
+
+#[tokio::test]
+async fn a_successor_on_a_departing_node_drains_what_it_adopts() {
+    let (old, api, _echo) = on_a_node("--drain-delay 1h --handover handover.sock").await;
+    let mut client = old.echoed("a.test").await;
+    api.apply([cordoned("here")]);
+    let new = old
+        .start("--node-name here --drain-delay 0s --drain-window 1s --handover handover.sock")
+        .await;
+    expect_fin(&mut client).await;
+    assert!(!new.is_ready().await);
 }
 
 #[tokio::test]

@@ -104,6 +104,8 @@ async fn connections_still_greeting_or_dialling_get_through() {
     let _dialling = begin(&opening("b.test")).await;
     proxy.expect_metric("connections_open b", 1).await;
 
+    let config = std::fs::read_to_string(site.path("config.yaml")).unwrap();
+    site.configure(&format!("{config}tenants: {{b: {{maxConnections: 0}}}}"));
     upgrade(&mut proxy, &flags).await;
     let mut servers = vec![slow.recover().accept_expecting(&Hello::new("b.test").bytes()).await];
     for (sent, client) in &mut greeting {
@@ -182,6 +184,20 @@ async fn a_successor_short_of_descriptors_or_of_a_port_takes_nothing() {
     assert!(!site.spawn(&format!("{FLAGS} --listen {}", echo.address)).exited().await);
     assert!(old.is_ready().await && old.metric("connections_ended_total").await == 0.0);
     ping_all(&mut clients).await;
+}
+
+#[tokio::test]
+async fn silent_clients_cannot_make_a_successor_with_the_same_limit_look_too_small() {
+    let (site, _echo) = two_tenants();
+    let start = async || {
+        crate::limits::under_ulimit(&site, "-n 256", &format!("{FLAGS} --hello-timeout 1h"))
+            .serving()
+            .await
+    };
+    let old = start().await;
+    let _silent = many(180, async || site.connect().await).await;
+    old.expect_metric("hellos_waiting", 180).await;
+    assert_eq!(start().await.metric("connections_adopted_total").await, 180.0);
 }
 
 #[tokio::test]

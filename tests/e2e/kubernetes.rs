@@ -2,7 +2,7 @@
 
 use crate::prelude::*;
 use crate::support::fake_api::{FakeApi, Fault};
-use crate::support::objects::{ingress, routed, slice};
+use crate::support::objects::{ingress, routed, service, slice};
 
 fn cluster() -> (Site, FakeApi) {
     let site = Site::new("kubernetes: true");
@@ -153,4 +153,22 @@ async fn namespace_and_label_filters_narrow_what_is_watched() {
     api.apply(routed("c/db", "c.test", "192.0.2.4"));
     let proxy = site.start("--namespace a,b --label-selector app=scylla").await;
     assert_eq!(table(&proxy).await, ["a.test 192.0.2.1:9142", "b.test 192.0.2.2:9142"]);
+}
+
+#[tokio::test]
+async fn a_namespace_that_denies_us_holds_up_no_other() {
+    let (site, api) = cluster();
+    api.fail("list services in b", Fault::Status(403));
+    let proxy = site.start("--namespace a,b").await;
+    assert_eq!(table(&proxy).await, ["a.test 192.0.2.1:9142"]);
+    assert_eq!(proxy.metric("watch_healthy services b").await, 0.0);
+}
+
+#[tokio::test]
+async fn pages_shrink_until_oversized_objects_fit() {
+    let (site, api) = cluster();
+    let padding = "x".repeat(200_000);
+    api.apply((0..200).map(|n| service(&format!("big/n{n}")).annotated("padding", &padding)));
+    let proxy = site.start("").await;
+    assert_eq!((proxy.logged("over 32 MiB").len(), table(&proxy).await.len()), (1, 1));
 }

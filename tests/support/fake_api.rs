@@ -30,7 +30,7 @@ pub(crate) enum Fault {
 #[derive(Clone)]
 pub(crate) struct Call {
     pub(crate) at: Instant,
-    /// As in `list services`. The verbs are `list`, `continue`, `watch`, `get` and `write`.
+    /// As in `list services`, or `list services in shop`. The verbs are `list`, `continue`, `watch`, `get` and `write`.
     pub(crate) what: String,
 }
 
@@ -196,7 +196,8 @@ async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
     let Some(first) = lines.next_line().await? else { return Ok(()) };
     while lines.next_line().await?.is_some_and(|line| !line.is_empty()) {}
     let request = Request::parse(&first);
-    let what = format!("{} {}", request.verb, request.plural);
+    let scope = request.namespace.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
+    let what = format!("{} {}{scope}", request.verb, request.plural);
     shared.state.lock().calls.push(Call { at: Instant::now(), what: what.clone() });
 
     let mut changed = shared.changed.subscribe();

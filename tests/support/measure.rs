@@ -89,7 +89,7 @@ pub(crate) fn micros(span: Duration) -> f64 {
 pub(crate) struct Plan {
     /// Only the measurements whose names contain this
     only: Option<String>,
-    #[arg(long, default_value_t = 9)]
+    #[arg(long, default_value_t = 15)]
     rounds: usize,
     /// One short, small round: enough to show that everything runs, and to measure nothing
     #[arg(long)]
@@ -113,6 +113,6 @@ impl Plan {
     }
 
     pub(crate) fn span(&self) -> Duration {
-        Duration::from_millis(if self.brief { 100 } else { 1000 })
+        Duration::from_millis(if self.brief { 100 } else { 600 })
     }
 }

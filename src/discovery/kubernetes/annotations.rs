@@ -17,6 +17,9 @@ const BACKEND_PORT: &str = "messina/backend-port";
 const LISTENER_PORTS: &str = "messina/listener-ports";
 const PROXY_PROTOCOL: &str = "messina/proxy-protocol";
 
+/// Each one multiplies the object's routes.
+const MOST_LISTENER_PORTS: usize = 8;
+
 const HAPROXY_PREFIXES: [&str; 3] = ["haproxy.org", "haproxy.com", "ingress.kubernetes.io"];
 const OPENSHIFT_TERMINATION: &str = "route.openshift.io/termination";
 
@@ -30,7 +33,12 @@ pub(super) enum PortRef {
 
 impl PortRef {
     pub(super) fn of_service(text: &str) -> Self {
-        text.parse().map_or_else(|_| Self::Name(text.into()), Self::Number)
+        text.parse().map_or_else(|_| Self::named(text), Self::Number)
+    }
+
+    /// No port's name is over 63 characters, so a longer one can be cut without matching any.
+    fn named(text: &str) -> Self {
+        Self::Name(format!("{text:.64}").into())
     }
 }
 
@@ -79,7 +87,7 @@ impl<'a> Annotations<'a> {
         self.list(name).map(move |item| {
             let pair = item.split_once('=').and_then(|(listener, backend)| {
                 let backend = match backend.trim() {
-                    named if named.contains(char::is_alphabetic) => PortRef::Name(named.into()),
+                    named if named.contains(char::is_alphabetic) => PortRef::named(named),
                     number => PortRef::Pod(port(number)?),
                 };
                 Some((port(listener.trim())?, backend))
@@ -92,6 +100,12 @@ impl<'a> Annotations<'a> {
         let backend_port = self
             .get(BACKEND_PORT)
             .map(|text| port(text).ok_or_else(|| invalid(BACKEND_PORT, text, "a port number")));
+        if self.list(LISTENER_PORTS).count() > MOST_LISTENER_PORTS {
+            return Err((
+                Reason::Invalid,
+                format!("{LISTENER_PORTS} has over {MOST_LISTENER_PORTS} items"),
+            ));
+        }
         Ok(Routing {
             cluster: cluster.map(Arc::from),
             proxy_protocol: self.proxy_protocol()?,

@@ -15,8 +15,8 @@ use tokio::time::timeout;
 
 use crate::metrics::Metrics;
 
-/// Twice the largest object that etcd holds, and some more for JSON.
-const LONGEST_EVENT: usize = 16 << 20;
+/// For a page or an event. JSON can make the largest object that etcd holds six times larger.
+const LONGEST_ANSWER: usize = 32 << 20;
 
 #[derive(Clone)]
 pub(in crate::discovery) struct Api {
@@ -60,6 +60,8 @@ pub(super) enum ApiError {
     Unreachable(String),
     #[error("the API server's answer makes no sense: {0}")]
     Garbled(String),
+    #[error("the API server's answer is over 32 MiB")]
+    TooLarge,
 }
 
 /// The API's Status object.
@@ -181,6 +183,9 @@ async fn collect(mut body: Body) -> Result<Vec<u8>, ApiError> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         bytes.extend(frame?.data_ref().map_or(&[][..], |data| data));
+        if bytes.len() > LONGEST_ANSWER {
+            return Err(ApiError::TooLarge);
+        }
     }
     Ok(bytes)
 }
@@ -203,8 +208,8 @@ impl Lines {
                 return Ok(Some(self.buffer.drain(..=end).collect()));
             }
             self.scanned = self.buffer.len();
-            if self.scanned > LONGEST_EVENT {
-                return Err(ApiError::Garbled("an event of more than 16 MiB".into()));
+            if self.scanned > LONGEST_ANSWER {
+                return Err(ApiError::TooLarge);
             }
             let frame = timeout(self.timeout, self.body.frame()).await;
             match frame.map_err(|_| ApiError::Silent(self.timeout))? {

@@ -39,6 +39,13 @@ impl Cluster {
     pub(super) fn apply(&mut self, kind: Kind, scope: Option<&str>, change: Change<Object>) {
         match change {
             Change::Updated(key, object) => self.put(kind, key, object),
+            // A tenant can delete the Role in its own namespace, and must not hold up the rest. If
+            // no namespace can be listed the fault is ours, and we stay unready.
+            Change::Denied => {
+                if self.listed.iter().any(|(listed, _)| *listed == kind) {
+                    self.listed.insert((kind, scope.map(String::from)));
+                }
+            }
             Change::Listed(objects) => {
                 for (name, namespace) in &mut self.namespaces {
                     if scope.is_none_or(|scope| scope == &**name) {

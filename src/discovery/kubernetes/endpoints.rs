@@ -17,8 +17,8 @@ pub(super) fn choose(
     guard: &Guard,
     faults: &mut Vec<Fault>,
 ) -> Result<Vec<Endpoint>, Fault> {
-    if service.is_external_name {
-        return Err((Reason::Unsupported, "is an ExternalName, which could lead anywhere".into()));
+    if let Some((reason, why)) = service.refusal {
+        return Err((reason, why.into()));
     }
     // A slice's port has the name of the Service's port, and the number of the pod's.
     let port_name = service.ports.iter().find(|(name, number)| match port {

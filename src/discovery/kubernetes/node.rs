@@ -52,6 +52,7 @@ pub(in crate::discovery) fn follow_node(
                 None
             }
             Change::Listed(nodes) => nodes[0].1,
+            Change::Denied => return,
             Change::Updated(_, node) => node.unwrap_or(Some("deleted")),
         };
         let new = departure.map_or(NodeVerdict::Serve, NodeVerdict::Drain);

@@ -23,6 +23,10 @@ const SERVICE_TYPE: &str = "scylla-operator.scylladb.com/scylla-service-type";
 const HOST_ID: &str = "internal.scylla-operator.scylladb.com/host-id";
 const CQL_TLS_PORT: &str = "cql-ssl";
 
+/// Routes that one object may ask for, and faults that are kept of it.
+const MOST_WISHES: usize = 256;
+const MOST_FAULTS: usize = 16;
+
 /// In the order of precedence, where one namespace asks for a name twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Kind {
@@ -85,7 +89,8 @@ pub(super) struct Wish {
 pub(super) struct Service {
     pub(super) ports: Ports,
     pub(super) routing: Routing,
-    pub(super) is_external_name: bool,
+    /// Why nothing may be routed to it.
+    pub(super) refusal: Option<(Reason, &'static str)>,
     pub(super) prefers_ipv6: bool,
 }
 
@@ -202,13 +207,19 @@ impl Decoder {
         let ports =
             spec.ports.into_iter().flatten().map(|it| (it.name, it.protocol, Some(it.port)));
         let ports = self.share(ports);
-        if request.read_routing(&meta) {
+        let is_valid = request.read_routing(&meta);
+        if is_valid {
             self.wishes_of_service(&meta, &ports, request);
         }
         let service = Service {
             ports,
             routing: request.routing.clone(),
-            is_external_name: spec.type_.as_deref() == Some("ExternalName"),
+            refusal: match spec.type_.as_deref() {
+                Some("ExternalName") => {
+                    Some((Reason::Unsupported, "is an ExternalName, which could lead anywhere"))
+                }
+                _ => (!is_valid).then_some((Reason::Invalid, "has an invalid annotation")),
+            },
             prefers_ipv6: spec
                 .ip_families
                 .iter()
@@ -260,7 +271,7 @@ impl Decoder {
             for endpoint in slice.endpoints {
                 match member(endpoint) {
                     Ok(member) => members.push(member),
-                    Err(fault) => request.faults.push(fault),
+                    Err(fault) => request.add(Err(fault)),
                 }
             }
         } else {
@@ -297,7 +308,11 @@ impl Decoder {
 impl Request {
     fn add(&mut self, wish: Result<Wish, Fault>) {
         match wish {
-            Ok(wish) => self.wishes.push(wish),
+            Ok(wish) if self.wishes.len() < MOST_WISHES => self.wishes.push(wish),
+            _ if self.faults.len() >= MOST_FAULTS => {}
+            Ok(_) => self
+                .faults
+                .push((Reason::OverLimit, format!("it asks for over {MOST_WISHES} routes"))),
             Err(fault) => self.faults.push(fault),
         }
     }

@@ -20,7 +20,7 @@ const UP: &str = "ready serving";
 fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<String> {
     let Config { fixed, live } =
         Config::parse(format!("kubernetes: true\n{config}").as_bytes()).unwrap();
-    let guard = Guard::with_interfaces(&fixed, &live, [].into());
+    let guard = Guard::new(&fixed, &live, [].into());
     let mut cluster = Cluster::new(0);
     for Object(object) in objects {
         let kind =
@@ -340,4 +340,56 @@ fn a_bare_host_id_is_an_alias_that_a_later_claim_cannot_take() {
             "~ Ingress b/db: conflict".into()
         ]
     );
+}
+
+#[test]
+fn a_shared_pin_leaves_node_names_with_their_cluster() {
+    let objects =
+        [routed("a/db", "cql.a.test", "192.0.2.1"), routed("b/db", "n.cql.a.test", "192.0.2.2")];
+    assert_eq!(
+        outcome("pinDomain: [test=a, test=b]", objects.concat())[1],
+        "~ Ingress b/db: conflict"
+    );
+}
+
+#[test]
+fn a_static_route_for_one_listener_leaves_the_name_on_the_others() {
+    let routes = "routes: [{host: db.test, port: 9142, backends: [x:1]}]";
+    assert_eq!(with_ingress(routes, |it| it), [SERVED[0], "db.test:9142 default:"]);
+}
+
+#[test]
+fn a_services_invalid_annotation_stops_its_ingress_rather_than_changing_it() {
+    let [ingress, service, slice] = routed("a/db", "db.test", "192.0.2.1");
+    let service = service.annotated("messina/backend-port", "92 42");
+    assert_eq!(
+        outcome("", [ingress, service, slice]),
+        ["db.test a:", "~ Ingress a/db: invalid", "~ Service a/db: invalid"]
+    );
+}
+
+#[test]
+fn no_object_or_namespace_can_ask_for_unbounded_routes() {
+    let greedy = |number: usize| {
+        let hosts: Vec<_> = (0..300).map(|host| format!("h{host}.s{number}.test")).collect();
+        service(&format!("greedy/s{number}")).annotated("messina/hosts", &hosts.join(","))
+    };
+    let routes = |objects: Vec<Object>| {
+        let lines = outcome("", objects.into_iter().chain(routed("z/db", "db.test", "192.0.2.1")));
+        assert!(
+            lines.contains(&"db.test z: 192.0.2.1:9142".into())
+                && lines.last().unwrap().starts_with('~')
+        );
+        lines.iter().filter(|line| line.contains("greedy:")).count()
+    };
+    assert_eq!(routes(vec![greedy(0)]), 256);
+    assert_eq!(routes((0..50).map(greedy).collect()), 10_000);
+    assert_eq!(
+        routes(vec![greedy(0).annotated("messina/listener-ports", &"9142=1,".repeat(9))]),
+        0
+    );
+
+    let addresses: Vec<_> = (0..1000).map(|pod| format!("2001:db8::{pod}")).collect();
+    let pods: Vec<_> = addresses.iter().map(|address| (&**address, UP)).collect();
+    assert_eq!(routes(vec![greedy(0), slice("greedy/all", "s0", &pods)]), 100);
 }

@@ -10,6 +10,11 @@ use crate::discovery::claims::Claim;
 use crate::discovery::guard::Guard;
 use crate::routing::{Notice, Reason, RouteKey, RouteSpec};
 
+/// What one namespace may cost every replica. A cluster of 200 nodes on five domains takes a tenth
+/// of the routes.
+const MOST_ROUTES: usize = 10_000;
+const MOST_ENDPOINTS: usize = 100_000;
+
 pub(super) type Objects = BTreeMap<(Kind, Box<str>), Box<Object>>;
 
 #[derive(Default, PartialEq)]
@@ -26,6 +31,7 @@ pub(super) fn translate(namespace: &Arc<str>, objects: &Objects, guard: &Guard) 
         slices: HashMap::new(),
         claimed: HashMap::new(),
         claims: Vec::new(),
+        endpoints: 0,
     };
     for ((_, name), object) in objects {
         match &object.body {
@@ -69,6 +75,8 @@ struct Translator<'a> {
     /// Indexes into `claims`, by key and Service.
     claimed: HashMap<(RouteKey, &'a str), usize>,
     claims: Vec<Claim>,
+    /// Looked at so far, for all routes.
+    endpoints: usize,
 }
 
 impl<'a> Translator<'a> {
@@ -98,14 +106,25 @@ impl<'a> Translator<'a> {
 
         for (key, port) in legs {
             // An Ingress and its Service may both ask for a name. That is one claim, not a clash.
-            let index =
-                *self.claimed.entry((key.clone(), &wish.service)).or_insert(self.claims.len());
-            if let Some(claim) = self.claims.get_mut(index) {
+            let id = (key.clone(), &*wish.service);
+            if let Some(claim) = self.claimed.get(&id).map(|index| &mut self.claims[*index]) {
                 claim.since = claim.since.min(claimant.since);
                 continue;
             }
-            // A route with no usable Service keeps its name, so that nobody else can take it.
             let slices = self.slices.get(&*wish.service).map_or(&[][..], Vec::as_slice);
+            if self.claims.len() < MOST_ROUTES && self.endpoints <= MOST_ENDPOINTS {
+                self.endpoints +=
+                    slices.iter().map(|slice| slice.members.len().max(1)).sum::<usize>();
+            }
+            if self.claims.len() == MOST_ROUTES || self.endpoints > MOST_ENDPOINTS {
+                let detail = format!(
+                    "the namespace is over {MOST_ROUTES} routes or {MOST_ENDPOINTS} endpoints"
+                );
+                return faults.push((Reason::OverLimit, detail));
+            }
+            self.claimed.insert(id, self.claims.len());
+
+            // A route with no usable Service keeps its name, so that nobody else can take it.
             let endpoints = service
                 .ok_or_else(|| (Reason::NoService, "does not exist, or is not watched".into()))
                 .and_then(|service| endpoints::choose(service, slices, &port, self.guard, faults))

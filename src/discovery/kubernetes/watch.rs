@@ -13,7 +13,10 @@ use super::api::{Api, ApiError, Resource};
 use crate::metrics::{WatchHealth, WatchId};
 
 /// Objects in one page of a list, which is what is in memory undecoded at a time.
-const PAGE: &str = "250";
+const PAGE: usize = 250;
+
+/// A namespace's list that is forbidden this often in a row is not waiting for new RBAC to apply.
+const DENIALS: u32 = 3;
 
 /// A watch that stays open this long is taken to work.
 const PROVEN: Duration = Duration::from_secs(1);
@@ -37,6 +40,8 @@ pub(super) enum Change<T> {
     Listed(Vec<(Key, T)>),
     /// `None` if the object was deleted, or no longer concerns us.
     Updated(Key, Option<T>),
+    /// The list keeps being forbidden.
+    Denied,
 }
 
 pub(super) async fn follow<T>(
@@ -51,7 +56,8 @@ pub(super) async fn follow<T>(
     api.metrics.watches.lock().insert(id.clone(), health);
 
     let backoff = Backoff::default();
-    let mut watch = Watch { api, query, id, decode, apply, backoff, version: None, doubted: false };
+    let mut watch =
+        Watch { api, query, id, decode, apply, backoff, page: PAGE, version: None, doubted: false };
     loop {
         let verb = if watch.version.is_some() { "watch" } else { "list" };
         let result = match watch.version.clone() {
@@ -71,6 +77,8 @@ struct Watch<D, A> {
     decode: D,
     apply: A,
     backoff: Backoff,
+    /// Shrinks when tenants' objects make a page too large or too slow.
+    page: usize,
     /// Where to resume; `None` calls for a list.
     version: Option<String>,
     /// The last watch opened and then fell silent, so the next proves nothing by opening.
@@ -82,7 +90,7 @@ impl<T, D: FnMut(&Key, &str) -> Option<T>, A: FnMut(Change<T>)> Watch<D, A> {
         let mut objects = Vec::new();
         let mut resume = String::new();
         loop {
-            let path = self.path(&[("limit", PAGE), ("continue", &resume)]);
+            let path = self.path(&[("limit", &self.page.to_string()), ("continue", &resume)]);
             let body = self.api.call(Method::GET, &path, Vec::new()).await?;
             let page: Page<'_> = serde_json::from_slice(&body)?;
             for item in page.items.into_iter().flatten() {
@@ -177,6 +185,15 @@ impl<T, D: FnMut(&Key, &str) -> Option<T>, A: FnMut(Change<T>)> Watch<D, A> {
             if refusal.code == 410 || refusal.message.contains("Too large resource version") {
                 self.version = None;
             }
+        }
+        match (verb, error) {
+            ("list", ApiError::TooLarge | ApiError::Silent(_)) => {
+                self.page = (self.page / 2).max(1)
+            }
+            ("list", _) if error.code() == Some(403) && self.backoff.failures >= DENIALS => {
+                (self.apply)(Change::Denied)
+            }
+            _ => {}
         }
         self.doubted = verb == "watch" && matches!(error, ApiError::Silent(_));
         self.update_health(|health| {
