@@ -71,7 +71,7 @@ impl Workload {
             Self::Noise => {
                 let _stalled = subject.stalled(plan.scaled(1000)).await;
                 let _streams = subject.streams(4).await;
-                subject.latencies(span).await;
+                subject.latencies(span / 2).await;
                 vec![subject.latencies(span).await.quantile(0.99)]
             }
         }
@@ -128,7 +128,12 @@ async fn heat(workload: Workload, peer: Option<Peer>, plan: &Plan, cores: &Cores
         Some(peer) => Some(peer.start(&backends, cores).await),
         None => None,
     };
-    let direct = Subject { echo: backends.echo.address, source: backends.source.address, pid: 0 };
+    let direct = Subject {
+        echo: backends.echo.address,
+        source: backends.source.address,
+        clogged: backends.clogged.address,
+        pid: 0,
+    };
     workload.measure(running.as_ref().map_or(direct, |it| it.subject), plan).await
 }
 

@@ -1,4 +1,4 @@
-//! The contestants, each with one worker, no access log, and keepalive on both sides.
+//! The contestants, each with one worker, no access log, half-close, and keepalive on both sides.
 
 use std::process::{Child, Command, Stdio};
 
@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 use crate::support::measure::Cores;
 use crate::support::process::{Site, routes};
 use crate::support::until;
-use crate::support::workloads::{Backends, ECHO, SOURCE, Subject};
+use crate::support::workloads::{Backends, CLOGGED, ECHO, SOURCE, Subject};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Peer {
@@ -59,9 +59,14 @@ impl Peer {
 
     fn configure(self, site: &Site, backends: &Backends) -> Command {
         let (listen, echo, source) = (site.listen, backends.echo.address, backends.source.address);
+        let clogged = backends.clogged.address;
         let (config, program, arguments) = match self {
             Self::Messina => {
-                site.configure(&routes(&[(ECHO, &[echo]), (SOURCE, &[source])]));
+                site.configure(&routes(&[
+                    (ECHO, &[echo]),
+                    (SOURCE, &[source]),
+                    (CLOGGED, &[clogged]),
+                ]));
                 return site.command("run --workers 1");
             }
             Self::Haproxy | Self::HaproxySplice => {
@@ -92,6 +97,8 @@ backend {ECHO}
   server only {echo}
 backend {SOURCE}
   server only {source}
+backend {CLOGGED}
+  server only {clogged}
 "
                 );
                 (config, "haproxy", "-db -f config.yaml")
@@ -107,10 +114,12 @@ events {{ worker_connections 16000; }}
 stream {{
   upstream {ECHO} {{ server {echo}; }}
   upstream {SOURCE} {{ server {source}; }}
+  upstream {CLOGGED} {{ server {clogged}; }}
   server {{
     listen {listen} backlog=4096 so_keepalive=on;
     ssl_preread on;
     proxy_socket_keepalive on;
+    proxy_half_close on;
     proxy_buffer_size 64k;
     proxy_timeout 1h;
     proxy_pass $ssl_preread_server_name;
@@ -132,12 +141,14 @@ stream {{
 entryPoints: {{cql: {{address: '{listen}'}}}}
 providers: {{file: {{filename: config.yaml}}}}
 tcp:
-  routers: {{echo: {}, source: {}}}
-  services: {{echo: {}, source: {}}}",
+  routers: {{echo: {}, source: {}, clogged: {}}}
+  services: {{echo: {}, source: {}, clogged: {}}}",
                     router("echo"),
                     router("source"),
+                    router("clogged"),
                     service(echo),
-                    service(source)
+                    service(source),
+                    service(clogged)
                 );
                 (config, "traefik", "--configFile config.yaml")
             }

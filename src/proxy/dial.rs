@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use super::sockets::{self, Manner};
+use super::sockets;
 use super::ticket::End;
 use crate::routing::{Occupied, Route};
 use crate::tally::Outcome;
@@ -25,7 +25,7 @@ const FIRST_TRY: (Duration, Duration) = (Duration::from_millis(150), Duration::f
 pub(super) async fn dial(
     route: &Route,
     rotation: u64,
-    manner: Manner,
+    peer_timeout: Duration,
 ) -> Result<(TcpStream, Occupied), End> {
     let started = Instant::now();
     let mut queue = VecDeque::from(route.candidates(started, rotation));
@@ -44,7 +44,7 @@ pub(super) async fn dial(
 
         let occupied = backend.occupy();
         backend.dialling(now);
-        let result = connect(backend.address, manner, now + patience).await;
+        let result = connect(backend.address, peer_timeout, now + patience).await;
         now = Instant::now();
         match result {
             Ok(socket) => {
@@ -73,8 +73,12 @@ pub(super) async fn dial(
     })
 }
 
-async fn connect(to: SocketAddr, manner: Manner, deadline: Instant) -> io::Result<TcpStream> {
-    let socket = TcpStream::from_std(sockets::connect(to, manner)?.into())?;
+async fn connect(
+    to: SocketAddr,
+    peer_timeout: Duration,
+    deadline: Instant,
+) -> io::Result<TcpStream> {
+    let socket = TcpStream::from_std(sockets::connect(to, peer_timeout)?.into())?;
     let readiness =
         tokio::time::timeout_at(deadline.into(), socket.ready(Interest::WRITABLE)).await??;
     if readiness.is_write_closed() {

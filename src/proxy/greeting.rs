@@ -46,11 +46,8 @@ pub(crate) enum ProxyHeader {
 impl Greeting {
     /// Returns the server name, or `None` on a port route.
     pub(super) async fn read(&mut self, ticket: &Ticket) -> Result<Option<ServerName>, End> {
-        if self.prelude.via == Via::Port && self.prelude.header != ProxyHeader::Due {
-            return Ok(None);
-        }
         let (proxy, connection) = (&ticket.proxy, &ticket.connection);
-        let place = proxy.lobby.enter(connection, proxy.gate.room_to_wait(&proxy.table.load()));
+        let mut place = None;
         let deadline = (connection.since + proxy.settings.timeouts.hello).into();
         let mut hello = HelloReader::default();
 
@@ -67,6 +64,9 @@ impl Greeting {
                     }
                 }
             }
+            let place = place.get_or_insert_with(|| {
+                proxy.lobby.enter(connection, proxy.gate.room_to_wait(&proxy.table.load()))
+            });
             if !self.prelude.received.is_empty() {
                 let memory = self.prelude.received.capacity() + hello.memory();
                 place.holds(memory, proxy.table.load().limits.hello_memory());

@@ -40,7 +40,7 @@ impl Registry {
             backend: OnceLock::new(),
             to_backend: Counter::new(),
             to_client: Counter::new(),
-            has_orders: AtomicBool::new(false),
+            check_mailbox: AtomicBool::new(false),
             mailbox: Mutex::default(),
         });
         entries.next_id += 1;
@@ -84,7 +84,7 @@ pub(crate) struct Connection {
     pub(super) backend: OnceLock<Occupied>,
     pub(crate) to_backend: Counter,
     pub(crate) to_client: Counter,
-    has_orders: AtomicBool,
+    check_mailbox: AtomicBool,
     mailbox: Mutex<Mailbox>,
 }
 
@@ -123,27 +123,25 @@ impl Connection {
         let mut mailbox = self.mailbox.lock();
         if !mailbox.closed {
             mailbox.orders.push(order);
-            self.has_orders.store(true, Ordering::Release);
+            self.check_mailbox.store(true, Ordering::Release);
             if let Some(session) = &mailbox.session {
                 session.wake_by_ref();
             }
         }
     }
 
-    /// This is polled with every message relayed, so it takes the lock only when it must.
+    /// This is polled with every message relayed, so it takes the lock only at first, to leave its
+    /// waker, and when there is an order. It must stay in the task that first polls it.
     pub(super) fn next_order(&self) -> impl Future<Output = Order> {
-        let mut registered: Option<Waker> = None;
-        poll_fn(move |cx| {
-            let is_registered =
-                registered.as_ref().is_some_and(|waker| waker.will_wake(cx.waker()));
-            if is_registered && !self.has_orders.load(Ordering::Acquire) {
+        self.check_mailbox.store(true, Ordering::Release);
+        poll_fn(|cx| {
+            if !self.check_mailbox.load(Ordering::Acquire) {
                 return Poll::Pending;
             }
             let mut mailbox = self.mailbox.lock();
-            let order = mailbox.orders.pop();
-            self.has_orders.store(!mailbox.orders.is_empty(), Ordering::Release);
-            mailbox.session = Some(registered.insert(cx.waker().clone()).clone());
-            order.map_or(Poll::Pending, Poll::Ready)
+            self.check_mailbox.store(false, Ordering::Release);
+            mailbox.session = Some(cx.waker().clone());
+            mailbox.orders.pop().map_or(Poll::Pending, Poll::Ready)
         })
     }
 }

@@ -8,7 +8,6 @@ use std::time::Instant;
 use tokio::net::TcpStream;
 
 use super::dial::dial;
-use super::sockets::Manner;
 use super::ticket::{End, Ticket};
 use super::{Connection, Greeting, Order, Prelude, Proxy, ProxyHeader};
 use crate::relay::{Relay, Snapshot};
@@ -184,9 +183,8 @@ async fn reach_backend(
         }
     };
     let connection = &ticket.connection;
-    let speaks_first = route.spec.proxy_protocol || !greeting.prelude.received.is_empty();
-    let manner = Manner { peer_timeout: ticket.proxy.settings.timeouts.peer, speaks_first };
-    let (socket, backend) = dial(&route, connection.id, manner).await?;
+    let (socket, backend) =
+        dial(&route, connection.id, ticket.proxy.settings.timeouts.peer).await?;
     connection.backend.get_or_init(|| backend);
 
     let mut opening = std::mem::take(&mut greeting.prelude.received);

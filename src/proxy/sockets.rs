@@ -30,21 +30,10 @@ pub(crate) fn listen(address: SocketAddr, only_v6: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Manner {
-    pub(super) peer_timeout: Duration,
-    /// We have bytes to send the moment that the connection is up.
-    pub(super) speaks_first: bool,
-}
-
 /// Starts to connect; the socket turns writable when that has ended either way.
-pub(super) fn connect(address: SocketAddr, manner: Manner) -> io::Result<Socket> {
+pub(super) fn connect(address: SocketAddr, peer_timeout: Duration) -> io::Result<Socket> {
     let socket = stream(address)?;
-    tune(&socket, manner.peer_timeout)?;
-    if manner.speaks_first {
-        // The handshake's last ACK then rides on those bytes, which saves a packet.
-        socket.set_tcp_quickack(false)?;
-    }
+    tune(&socket, peer_timeout)?;
     match socket.connect(&address.into()) {
         Err(error) if errno(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),

@@ -58,11 +58,8 @@ enum Pending {
 
 /// What one step of a flow did.
 pub(super) enum Step {
-    /// `sent` bytes reached the sink. With `more`, the source is streaming.
-    Moved {
-        sent: usize,
-        more: bool,
-    },
+    /// This many bytes reached the sink.
+    Moved(usize),
     Discarded,
     SourceEnded(io::Result<()>),
     SinkFailed(io::Error),
@@ -107,7 +104,7 @@ impl Flow {
             FlowState::Open => self.poll_copy(cx, source, sink),
         });
         match step {
-            Step::Moved { .. } | Step::Discarded => {}
+            Step::Moved(_) | Step::Discarded => {}
             Step::SourceEnded(_) => self.state = FlowState::Finished,
             Step::SinkFailed(_) => self.discard(),
         }
@@ -131,7 +128,7 @@ impl Flow {
                 return Step::SourceEnded(Ok(()));
             }
             self.bulk = bytes.len() == COPY_SIZE;
-            Step::after(send(sink, bytes), self.bulk, |sent| {
+            Step::after(send(sink, bytes), |sent| {
                 self.pending = Pending::copied(bytes[sent..].to_vec());
             })
         }));
@@ -152,12 +149,12 @@ impl Flow {
             return self.poll_copy(cx, source, sink);
         };
         let step = match source.try_io(Interest::READABLE, || pipe.fill(&*source)) {
-            Err(error) if error.kind() == WouldBlock => Step::Moved { sent: 0, more: false },
+            Err(error) if error.kind() == WouldBlock => Step::Moved(0),
             Err(error) => Step::SourceEnded(Err(error)),
             Ok(0) => Step::SourceEnded(Ok(())),
             Ok(filled) => {
                 self.bulk = filled >= COPY_SIZE;
-                Step::after(pipe.empty_into(sink), self.bulk, drop)
+                Step::after(pipe.empty_into(sink), drop)
             }
         };
         match pipe.is_empty() {
@@ -183,7 +180,7 @@ impl Flow {
         {
             pipes.give_back(pipe);
         }
-        Poll::Ready(Step::after(sent, false, drop))
+        Poll::Ready(Step::after(sent, drop))
     }
 }
 
@@ -202,14 +199,14 @@ impl Pending {
 
 impl Step {
     /// The step that a write amounts to. A full sink took nothing, which is no failure.
-    fn after(write: io::Result<usize>, more: bool, keep_rest: impl FnOnce(usize)) -> Self {
+    fn after(write: io::Result<usize>, keep_rest: impl FnOnce(usize)) -> Self {
         let sent = match write {
             Ok(sent) => sent,
             Err(error) if error.kind() == WouldBlock => 0,
             Err(error) => return Self::SinkFailed(error),
         };
         keep_rest(sent);
-        Self::Moved { sent, more }
+        Self::Moved(sent)
     }
 }
 

@@ -22,8 +22,8 @@ use socket::{has_undelivered_bytes, shut};
 /// With nothing left to deliver, how long a peer gets to answer our FIN with its own.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Small steps in one turn. A streaming step ends the turn by itself.
-const STEPS_PER_TURN: usize = 8;
+/// A stream keeps others waiting for this many pipefuls. Yielding after each costs it a fifth more.
+const STEPS_PER_TURN: usize = 4;
 
 /// All of a relay's state is in its fields, so `run` may be dropped at any await and called again,
 /// in this process or, through `snapshot`, in another.
@@ -163,17 +163,12 @@ impl Relay {
                 return;
             };
             match step {
-                Step::Moved { sent, more } => {
-                    if sent > 0 {
-                        count(sink, sent as u64);
-                        self.spoke_last = source;
-                        turn.changed = true;
-                    }
-                    if more {
-                        break;
-                    }
+                Step::Moved(0) | Step::Discarded => {}
+                Step::Moved(sent) => {
+                    count(sink, sent as u64);
+                    self.spoke_last = source;
+                    turn.changed = true;
                 }
-                Step::Discarded => {}
                 Step::SinkFailed(error) => {
                     self.ending.get_or_insert(Ending::Failed(sink, error.kind()));
                     turn.changed = true;

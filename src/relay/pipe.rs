@@ -11,8 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::tally::Counter;
 
-/// The most that one turn moves, and so the longest that a stream keeps others waiting.
-const PIPE_SIZE: usize = 256 * 1024;
+/// Half of this costs a stream half as much CPU again, and twice this saves little.
+const PIPE_SIZE: usize = 512 * 1024;
 
 /// The kernel's default. A user over its pipe quota gets less, and then copying is cheaper.
 const USEFUL_SIZE: usize = 64 * 1024;

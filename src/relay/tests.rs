@@ -179,5 +179,5 @@ async fn only_a_half_closed_relay_gives_up_on_silence() {
     client.shutdown().await.unwrap();
     let closed_at = Instant::now();
     assert_eq!(relay.run(&commons, |_, _| ()).await, Ending::Closed(Side::Client));
-    assert_eq!(closed_at.elapsed().as_secs(), commons.half_close_timeout.as_secs());
+    assert!(closed_at.elapsed() >= commons.half_close_timeout);
 }

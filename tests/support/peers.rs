@@ -28,6 +28,11 @@ impl Backend {
         Self { address: listener.local_addr().unwrap(), listener }
     }
 
+    pub(crate) fn with_segment_size(self, bytes: u32) -> Self {
+        socket2::SockRef::from(&self.listener).set_tcp_mss(bytes).unwrap();
+        self
+    }
+
     pub(crate) async fn accept_expecting(&self, opening: &[u8]) -> TcpStream {
         let mut stream =
             in_time("a connection at the backend", self.listener.accept()).await.unwrap().0;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use rustix::net::RecvFlags;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
 use super::hello::Hello;
@@ -15,9 +16,14 @@ use super::measure::{Samples, cpu_time, micros};
 use super::peers::{Backend, Serving, connect, expect};
 use super::traffic::noise;
 
-/// The name that leads to `Backends::echo`, and the one that leads to `Backends::source`.
+/// The names that lead to each of the `Backends`.
 pub(crate) const ECHO: &str = "echo.test";
 pub(crate) const SOURCE: &str = "source.test";
+pub(crate) const CLOGGED: &str = "clogged.test";
+
+/// With loopback's own 64 KiB segments, a thousand stalled streams would use up the kernel's
+/// socket memory, and the benchmark would measure that.
+const ETHERNET_SEGMENT: u32 = 1448;
 
 /// OpenSSL's, padded as it pads.
 const HELLO_SIZE: usize = 512;
@@ -26,6 +32,8 @@ pub(crate) struct Backends {
     pub(crate) echo: Serving,
     /// Sends for as long as it is read.
     pub(crate) source: Serving,
+    /// The same, for clients that never read.
+    pub(crate) clogged: Serving,
 }
 
 impl Backends {
@@ -41,12 +49,13 @@ impl Backends {
             }
             std::io::Result::Ok(())
         });
-        let source = Backend::new().serve(async |mut stream: TcpStream| {
+        let pour = async |mut stream: TcpStream| {
             while stream.write_all(noise(0, usize::MAX)).await.is_ok() {
                 tokio::task::yield_now().await;
             }
-        });
-        Self { echo, source }
+        };
+        let clogged = Backend::new().with_segment_size(ETHERNET_SEGMENT).serve(pour);
+        Self { echo, source: Backend::new().serve(pour), clogged }
     }
 }
 
@@ -55,6 +64,7 @@ impl Backends {
 pub(crate) struct Subject {
     pub(crate) echo: SocketAddr,
     pub(crate) source: SocketAddr,
+    pub(crate) clogged: SocketAddr,
     pub(crate) pid: u32,
 }
 
@@ -80,14 +90,15 @@ impl Work {
 
 impl Subject {
     pub(crate) fn proxy(address: SocketAddr, pid: u32) -> Self {
-        Self { echo: address, source: address, pid }
+        Self { echo: address, source: address, clogged: address, pid }
     }
 
     pub(crate) async fn open(self, count: usize) -> Vec<TcpStream> {
         let hello = hello(ECHO);
         let mut clients = Vec::new();
-        for _ in 0..count {
-            clients.push(self.echoed(&hello).await);
+        while clients.len() < count {
+            let together = (count - clients.len()).min(16);
+            clients.extend(join_all((0..together).map(|_| self.echoed(&hello))).await);
         }
         clients
     }
@@ -125,7 +136,9 @@ impl Subject {
     /// Counts bytes.
     pub(crate) async fn streams(self, streams: usize) -> Work {
         let mut work = Work::default();
-        for client in self.stalled(streams).await {
+        for _ in 0..streams {
+            let mut client = connect(self.source).await;
+            client.write_all(&hello(SOURCE)).await.unwrap();
             let (done, mut buffer) = (work.done.clone(), vec![0; 1 << 20]);
             work.tasks.spawn(async move {
                 // MSG_TRUNC discards without copying, which leaves the load's CPU to the sender.
@@ -145,8 +158,10 @@ impl Subject {
     pub(crate) async fn stalled(self, count: usize) -> Vec<TcpStream> {
         let mut clients = Vec::new();
         for _ in 0..count {
-            let mut client = connect(self.source).await;
-            client.write_all(&hello(SOURCE)).await.unwrap();
+            let socket = TcpSocket::new_v4().unwrap();
+            socket2::SockRef::from(&socket).set_tcp_mss(ETHERNET_SEGMENT).unwrap();
+            let mut client = socket.connect(self.clogged).await.unwrap();
+            client.write_all(&hello(CLOGGED)).await.unwrap();
             clients.push(client);
         }
         clients
