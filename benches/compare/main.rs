@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use clap::Parser;
 use peers::Peer;
-use support::measure::{Cores, Plan, Samples};
+use support::measure::{Cores, Plan, Samples, system_calls};
 use support::process::memory;
 use support::workloads::{Backends, Subject, round_trip};
 
@@ -22,10 +22,11 @@ enum Workload {
     Connect,
     Idle,
     Noise,
+    Syscalls,
 }
 
 impl Workload {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Small,
         Self::Large,
         Self::Bulk,
@@ -33,6 +34,7 @@ impl Workload {
         Self::Connect,
         Self::Idle,
         Self::Noise,
+        Self::Syscalls,
     ];
 
     /// One for each figure that `measure` returns.
@@ -45,6 +47,7 @@ impl Workload {
             Self::Connect => &["connect, hello, close: µs of CPU each"],
             Self::Idle => &["5,000 idle connections: bytes each"],
             Self::Noise => &["beside 4 streams and 1,000 stalled readers: p99 µs"],
+            Self::Syscalls => &["system calls per round trip", "system calls per connection"],
         }
     }
 
@@ -67,6 +70,13 @@ impl Workload {
                     round_trip(client, &mut [0; 256]).await;
                 }
                 vec![(memory(pid, "VmRSS") - before) * 1024.0 / count as f64]
+            }
+            Self::Syscalls => {
+                let mut client = subject.open(1).await.remove(0);
+                vec![
+                    system_calls(pid, async || round_trip(&mut client, &mut [0; 256]).await).await,
+                    system_calls(pid, async || drop(subject.open(1).await)).await,
+                ]
             }
             Self::Noise => {
                 let _stalled = subject.stalled(plan.scaled(1000)).await;

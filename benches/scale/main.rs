@@ -41,6 +41,7 @@ async fn main() {
         size::swaps,
         size::memory,
         size::silent,
+        size::stalled,
         discovery::discovery,
         lifecycle::handover,
         lifecycle::drain

@@ -6,7 +6,7 @@ use crate::Bench;
 use crate::support::measure::{Samples, micros};
 use crate::support::peers::connect;
 use crate::support::process::{self, Messina, Site};
-use crate::support::workloads::{Backends, ECHO, Subject};
+use crate::support::workloads::{Backends, CLOGGED, ECHO, Subject};
 
 /// The echo route, and others to make up `count`.
 pub(crate) fn site(backends: &Backends, count: usize) -> Site {
@@ -133,4 +133,15 @@ pub(crate) async fn silent(bench: &Bench) {
         "as {count} silent clients arrive: a real one waits at most {:.1} ms; {peak:.1} MB at the peak",
         waits.quantile(1.0)
     );
+}
+
+pub(crate) async fn stalled(bench: &Bench) {
+    let (backends, count) = (Backends::start(), bench.plan.scaled(2000));
+    let site = Site::new(&process::routes(&[(CLOGGED, &[backends.clogged.address])]));
+    let proxy = bench.start(&site, "").await;
+    let before = process::memory(proxy.pid(), "VmRSS");
+    let _stalled = subject(&proxy).stalled(count).await;
+    crate::support::measure::until_idle(proxy.pid()).await;
+    let each = (process::memory(proxy.pid(), "VmRSS") - before) / count as f64;
+    println!("{count} stalled readers: {each:.1} KiB each");
 }

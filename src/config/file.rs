@@ -104,6 +104,7 @@ mod tests {
         for (text, expected) in [
             ("", "f.yaml: the file is empty"),
             ("# nothing\n", "f.yaml: the file is empty"),
+            ("routes:\n- port: 70000", "f.yaml: line 2: \"70000\" is not a port"),
             ("routes:\n", "f.yaml: line 1: `routes` has no value"),
             ("workers: 1\nworker: 2", "f.yaml: line 2: unknown field `worker`"),
             ("workers: 1\ndrainDelay: 15", "f.yaml: line 2: \"15\" is not a duration"),

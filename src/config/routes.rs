@@ -79,12 +79,24 @@ impl fmt::Display for Target {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct RouteEntry {
     host: Option<Text<Host>>,
-    port: Option<NonZeroU16>,
+    port: Option<Text<Port>>,
     backends: Vec<Text<Target>>,
     tenant: Option<Text<Label>>,
     cluster: Option<Text<Label>>,
     #[serde(default)]
     proxy_protocol: bool,
+}
+
+#[derive(Clone)]
+struct Port(u16);
+
+impl FromStr for Port {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let port = text.parse().map(NonZeroU16::get);
+        port.map(Self).map_err(|_| format!("{text:?} is not a port from 1 to 65535"))
+    }
 }
 
 #[derive(Clone)]
@@ -120,7 +132,7 @@ pub(super) fn from_entries(
 
     for Spanned { value: entry, referenced, .. } in entries {
         let line = referenced.line();
-        let key = match (entry.host, entry.port.map(NonZeroU16::get)) {
+        let key = match (entry.host, entry.port.map(|Text(Port(port))| port)) {
             (Some(Text(host)), port) => RouteKey::Name(host, port),
             (None, Some(port)) => RouteKey::Port(port),
             (None, None) => return Err((line, "a route needs a `host` or a `port`".into())),

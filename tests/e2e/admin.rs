@@ -103,6 +103,25 @@ async fn the_admin_server_is_bounded_in_callers_header_size_and_time() {
 }
 
 #[tokio::test]
+async fn scrapes_that_nobody_reads_hold_up_neither_traffic_nor_probes() {
+    let echo = Backend::new().echo();
+    let names: Vec<_> = (0..1000).map(|n| format!("t{n}.test")).collect();
+    let backends = [echo.address];
+    let config = routes(&names.iter().map(|name| (&**name, &backends[..])).collect::<Vec<_>>());
+    let proxy = Messina::start(&config, "--route-metrics").await;
+    let mut scraper = connect(proxy.admin).await;
+    scraper.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n").await.unwrap();
+    expect(&mut scraper, b"HTTP/1.1 200").await;
+
+    ping(&mut proxy.echoed("t7.test").await).await;
+    assert!(proxy.is_ready().await);
+    assert!(
+        scraper.read_to_end(&mut Vec::new()).await.unwrap() > 4 << 20,
+        "more than the sockets hold"
+    );
+}
+
+#[tokio::test]
 async fn a_mistaken_or_cross_site_call_starts_no_drain() {
     let (proxy, _backend) = one_route("").await;
     for (request, status) in [

@@ -1,9 +1,12 @@
 //! What the benchmarks measure with.
 
 use std::fmt;
+use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 /// The first CPU that we may use is the proxy's, and the last is the load's.
 pub(crate) struct Cores {
@@ -42,6 +45,26 @@ pub(crate) fn cpu_time(pid: u32) -> Duration {
     Duration::from_nanos(
         stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
     )
+}
+
+/// How many the process makes for each `action`, taken one at a time so that none are batched.
+pub(crate) async fn system_calls(pid: u32, mut action: impl AsyncFnMut()) -> f64 {
+    const ACTIONS: u32 = 100;
+    let mut strace = tokio::process::Command::new("strace");
+    strace.args(["-f", "-c", "-U", "calls", "-p", &pid.to_string()]).stderr(Stdio::piped());
+    let mut strace = strace.kill_on_drop(true).spawn().unwrap();
+    let mut said = BufReader::new(strace.stderr.take().unwrap()).lines();
+    let attached = said.next_line().await.unwrap().unwrap();
+    assert!(attached.contains("attached"), "{attached}");
+    for _ in 0..ACTIONS {
+        action().await;
+    }
+    kill_process(Pid::from_raw(strace.id().unwrap() as i32).unwrap(), Signal::INT).unwrap();
+    loop {
+        if let Some(calls) = said.next_line().await.unwrap().unwrap().strip_suffix("total") {
+            return calls.trim().parse::<f64>().unwrap() / f64::from(ACTIONS);
+        }
+    }
 }
 
 pub(crate) async fn until_idle(pid: u32) {
@@ -89,7 +112,7 @@ pub(crate) fn micros(span: Duration) -> f64 {
 pub(crate) struct Plan {
     /// Only the measurements whose names contain this
     only: Option<String>,
-    #[arg(long, default_value_t = 15)]
+    #[arg(long, default_value_t = 9)]
     rounds: usize,
     /// One short, small round: enough to show that everything runs, and to measure nothing
     #[arg(long)]

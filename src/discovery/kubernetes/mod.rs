@@ -3,6 +3,7 @@
 mod annotations;
 mod api;
 mod cluster;
+mod decode;
 mod election;
 mod endpoints;
 mod node;
@@ -21,9 +22,10 @@ use crate::routing::LiveTable;
 use crate::vitals::Vitals;
 pub(super) use api::Api;
 use cluster::Cluster;
+use decode::Decoder;
 pub(crate) use node::NodeVerdict;
 pub(super) use node::follow_node;
-use objects::{Decoder, Kind};
+use objects::Kind;
 use watch::Query;
 
 pub(super) type SharedCluster = Arc<Mutex<Cluster>>;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::sync::watch;
 
 use super::api::{Api, ApiError, Resource};
-use super::objects::SERVICE_NAME;
+use super::decode::SERVICE_NAME;
 use super::watch::{Change, Query, follow};
 use crate::config::{NodeWatch, ServiceName};
 use crate::vitals::Vitals;

@@ -6,7 +6,8 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::cluster::Cluster;
-use super::objects::{Decoder, Kind};
+use super::decode::Decoder;
+use super::objects::Kind;
 use super::watch::{Change, Key};
 use crate::config::Config;
 use crate::discovery::{claims, guard::Guard};

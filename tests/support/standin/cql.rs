@@ -142,7 +142,9 @@ impl Catalog {
         body.extend(table.splitn(2, '.').flat_map(string));
         for column in &columns {
             body.extend(string(column));
-            body.extend(sample.get(column).cloned().unwrap_or_else(|| text("")).0);
+            // Drivers check the types even of a table with no rows.
+            let absent = if column.starts_with("field_") { set(&[]) } else { text("") };
+            body.extend(&sample.get(column).unwrap_or(&absent).0);
         }
         body.extend(int(rows.len()).1);
         for (row, column) in
