@@ -1,0 +1,66 @@
+{{- define "messina.monitor" -}}
+apiVersion: monitoring.coreos.com/v1
+metadata:
+  {{- include "messina.metadata" . | nindent 2 }}
+    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{- if .Values.monitoring.podMonitor }}
+---
+kind: PodMonitor
+{{ include "messina.monitor" . }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "messina.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - interval: {{ .Values.monitoring.interval }}
+      # The admin port is not declared on the pod, so its address is put together here.
+      relabelings:
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: ([^:]+)
+          replacement: $1:{{ .Values.adminPort }}
+          targetLabel: __address__
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: (.*:.*)
+          replacement: "[$1]:{{ .Values.adminPort }}"
+          targetLabel: __address__
+{{- end }}
+
+{{- if .Values.monitoring.serviceMonitor }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "messina.name" . }}-metrics
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "messina.labels" . | nindent 4 }}
+    app.kubernetes.io/component: metrics
+spec:
+  clusterIP: None
+  # A draining pod is unready, and is the one most worth watching.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "messina.selector" . | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ .Values.adminPort }}}
+---
+kind: ServiceMonitor
+{{ include "messina.monitor" . }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "messina.selector" . | nindent 6 }}
+      app.kubernetes.io/component: metrics
+  endpoints:
+    - {port: metrics, interval: {{ .Values.monitoring.interval }}}
+{{- end }}
+
+{{- if .Values.monitoring.prometheusRule }}
+---
+kind: PrometheusRule
+{{ include "messina.monitor" . }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | replace "runbook_url: " (printf "runbook_url: %s" .Values.monitoring.runbookBase) | nindent 2 }}
+{{- end }}

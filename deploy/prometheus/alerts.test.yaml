@@ -1,0 +1,132 @@
+# promtool test rules deploy/prometheus/alerts.test.yaml
+# In each case one subject must fire, and another that comes close must not.
+rule_files: [alerts.yaml]
+tests:
+  - name: MessinaDiscoveryStale
+    interval: 1m
+    input_series:
+      - {series: 'messina_watch_unhealthy_seconds{instance="a", kind="services"}', values: 0+60x6}
+      - {series: 'messina_watch_unhealthy_seconds{instance="b", kind="services"}', values: 0 60 120 180 0 0 60}
+    alert_rule_test:
+      - alertname: MessinaDiscoveryStale
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "a has not heard from the API server for 5 minutes"
+              runbook_url: docs/troubleshooting.md#messinadiscoverystale
+
+  - name: MessinaRouteWithoutBackend
+    interval: 1m
+    input_series:
+      - {series: 'messina_routes_without_backend{tenant="a"}', values: 1x20}
+      - {series: 'messina_routes_without_backend{tenant="restarting"}', values: 0x12 1x7}
+    alert_rule_test:
+      - alertname: MessinaRouteWithoutBackend
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {tenant: a, severity: warning}
+            exp_annotations:
+              summary: "A route of a has no backend"
+              runbook_url: docs/troubleshooting.md#messinaroutewithoutbackend
+
+  - name: MessinaDialsFailing
+    interval: 1m
+    input_series:
+      - {series: 'messina_dial_failures_total{tenant="a"}', values: 0+5x25}
+      - {series: 'messina_dial_duration_seconds_count{tenant="a"}', values: 0x25}
+      - {series: 'messina_dial_failures_total{tenant="b"}', values: 0+5x25}
+      - {series: 'messina_dial_duration_seconds_count{tenant="b"}', values: 0+500x25}
+    alert_rule_test:
+      - alertname: MessinaDialsFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {tenant: a, severity: warning}
+            exp_annotations:
+              summary: "Dials to backends of a keep failing"
+              runbook_url: docs/troubleshooting.md#messinadialsfailing
+
+  - name: MessinaObjectsRefused
+    interval: 1m
+    input_series:
+      - {series: 'messina_refused_objects{tenant="a", reason="conflict"}', values: 1x20}
+      - {series: 'messina_refused_objects{tenant="b", reason="not_passthrough"}', values: 1x20}
+    alert_rule_test:
+      - alertname: MessinaObjectsRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {tenant: a, reason: conflict, severity: warning}
+            exp_annotations:
+              summary: "An object of a is refused: conflict"
+              runbook_url: docs/troubleshooting.md#messinaobjectsrefused
+
+  - name: MessinaCloseBurst
+    interval: 1m
+    input_series:
+      - {series: 'messina_connections_open{instance="a"}', values: 1000x5}
+      - {series: 'messina_connections_ended_total{instance="a", outcome="backend_error"}', values: 0x4 900}
+      - {series: 'messina_drain_state{instance="a", phase="closing"}', values: 0x5}
+      - {series: 'messina_connections_open{instance="draining"}', values: 1000x5}
+      - {series: 'messina_connections_ended_total{instance="draining", outcome="backend_error"}', values: 0x4 900}
+      - {series: 'messina_drain_state{instance="draining", phase="closing"}', values: 1x5}
+      - {series: 'messina_connections_open{instance="upgraded"}', values: 1000x5}
+      - {series: 'messina_connections_ended_total{instance="upgraded", outcome="handed_over"}', values: 0x4 1000}
+    alert_rule_test:
+      - alertname: MessinaCloseBurst
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "a lost over half of its connections outside a drain"
+              runbook_url: docs/troubleshooting.md#messinacloseburst
+
+  - name: MessinaNearLimit
+    interval: 1m
+    input_series:
+      - {series: 'messina_connections_limit{instance="a"}', values: 1000x6}
+      - {series: 'messina_connections_open{instance="a", tenant="x"}', values: 90x6}
+      - {series: 'messina_tenant_connections_limit{instance="a", tenant="x"}', values: 100x6}
+      - {series: 'messina_connections_limit{instance="b"}', values: 100x6}
+      - {series: 'messina_connections_open{instance="b", tenant="x"}', values: 45x6}
+      - {series: 'messina_connections_open{instance="b", tenant="y"}', values: 45x6}
+      - {series: 'messina_tenant_connections_limit{instance="b", tenant="x"}', values: 90x6}
+    alert_rule_test:
+      - alertname: MessinaNearLimit
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, tenant: x, severity: warning}
+            exp_annotations:
+              summary: "a is near the connection limit of x"
+              runbook_url: docs/troubleshooting.md#messinanearlimit
+          - exp_labels: {instance: b, severity: warning}
+            exp_annotations:
+              summary: "b is near the connection limit"
+              runbook_url: docs/troubleshooting.md#messinanearlimit
+
+  - name: MessinaReloadFailed
+    interval: 1m
+    input_series:
+      - {series: 'messina_config_last_reload_successful{instance="a"}', values: 1 0x3}
+      - {series: 'messina_config_last_reload_successful{instance="b"}', values: 1 0 0 1 1}
+    alert_rule_test:
+      - alertname: MessinaReloadFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: "a can't read its config file, and would not start again"
+              runbook_url: docs/troubleshooting.md#messinareloadfailed
+
+  - name: MessinaHandoverFailed
+    interval: 1m
+    input_series:
+      - {series: 'messina_handovers_total{instance="a", result="failure"}', values: 0 0 1 1}
+      - {series: 'messina_handovers_total{instance="b", result="success"}', values: 0 0 1 1}
+    alert_rule_test:
+      - alertname: MessinaHandoverFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "A hand-over failed on a"
+              runbook_url: docs/troubleshooting.md#messinahandoverfailed

@@ -1,0 +1,73 @@
+groups:
+  - name: messina
+    rules:
+      - alert: MessinaDiscoveryStale
+        expr: max by (instance) (messina_watch_unhealthy_seconds) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not heard from the API server for 5 minutes"
+          runbook_url: docs/troubleshooting.md#messinadiscoverystale
+
+      - alert: MessinaRouteWithoutBackend
+        expr: max by (tenant) (messina_routes_without_backend) > 0
+        # Longer than a node takes to restart.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A route of {{ $labels.tenant }} has no backend"
+          runbook_url: docs/troubleshooting.md#messinaroutewithoutbackend
+
+      - alert: MessinaDialsFailing
+        expr: |
+          sum by (tenant) (rate(messina_dial_failures_total[5m]))
+            > 0.1 * sum by (tenant) (rate(messina_dial_duration_seconds_count[5m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dials to backends of {{ $labels.tenant }} keep failing"
+          runbook_url: docs/troubleshooting.md#messinadialsfailing
+
+      - alert: MessinaObjectsRefused
+        # Ingresses that ask for TLS termination are expected on a class shared with HAProxy.
+        expr: max by (tenant, reason) (messina_refused_objects{reason!="not_passthrough"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "An object of {{ $labels.tenant }} is refused: {{ $labels.reason }}"
+          runbook_url: docs/troubleshooting.md#messinaobjectsrefused
+
+      - alert: MessinaCloseBurst
+        expr: |
+          sum by (instance) (increase(messina_connections_ended_total{
+            outcome=~"client_closed|client_error|backend_closed|backend_error|idle_timeout|panicked"}[2m]))
+            > 100 + 0.5 * sum by (instance) (max_over_time(messina_connections_open[5m]))
+          unless on (instance) max_over_time(messina_drain_state{phase="closing"}[5m]) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} lost over half of its connections outside a drain"
+          runbook_url: docs/troubleshooting.md#messinacloseburst
+
+      - alert: MessinaNearLimit
+        expr: |
+          sum by (instance) (messina_connections_open) > 0.8 * max by (instance) (messina_connections_limit)
+          or max by (instance, tenant) (messina_connections_open > 0.8 * messina_tenant_connections_limit)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near the connection limit{{ with $labels.tenant }} of {{ . }}{{ end }}"
+          runbook_url: docs/troubleshooting.md#messinanearlimit
+
+      - alert: MessinaReloadFailed
+        expr: min by (instance) (messina_config_last_reload_successful) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} can't read its config file, and would not start again"
+          runbook_url: docs/troubleshooting.md#messinareloadfailed
+
+      - alert: MessinaHandoverFailed
+        expr: sum by (instance) (increase(messina_handovers_total{result="failure"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A hand-over failed on {{ $labels.instance }}"
+          runbook_url: docs/troubleshooting.md#messinahandoverfailed
