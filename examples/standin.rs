@@ -1,0 +1,70 @@
+//! The stand-in cluster and the Rust driver's load as programs, for the tests in tests/system.
+//! Each prints one line when it is ready, and runs until its standard input closes.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Parser;
+use support::driver::Load;
+use support::standin::{Cluster, Flavour, Node, host_id};
+
+#[derive(Parser)]
+enum Command {
+    /// Serve a stand-in cluster, and print its routes
+    Cluster {
+        /// Names are [<host-id>.]cql.DOMAIN
+        #[arg(long)]
+        domain: String,
+        /// For the certificates and bundle.yaml
+        #[arg(long)]
+        directory: PathBuf,
+        /// The address that the bundle gives to drivers
+        #[arg(long)]
+        proxy: SocketAddr,
+        /// Without TLS
+        #[arg(long)]
+        plain: bool,
+        /// Their host ids count up from 00000000-0000-4000-8000-000000000001
+        #[arg(required = true)]
+        nodes: Vec<SocketAddr>,
+    },
+    /// Query through a bundle, and print the score at the end
+    Load { bundle: PathBuf, nodes: usize },
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    match Command::parse() {
+        Command::Cluster { domain, directory, proxy, plain, nodes } => {
+            let nodes = (1..)
+                .zip(nodes)
+                .map(|(number, address)| Node { address, host_id: host_id(number) });
+            let cluster = Cluster::start(
+                &domain,
+                nodes.collect(),
+                if plain { Flavour::Plain } else { Flavour::Tls },
+            );
+            cluster.write_credentials(&directory, proxy);
+            println!(
+                "{}",
+                serde_json::json!(cluster.routes(domain.split('.').next().unwrap_or_default()))
+            );
+            end_of_input().await;
+        }
+        Command::Load { bundle, nodes } => {
+            let load = Load::start(&bundle).await;
+            load.reaches(nodes).await;
+            println!("connected");
+            end_of_input().await;
+            load.reaches(nodes).await;
+            println!("{}", serde_json::json!(load.score()));
+        }
+    }
+}
+
+async fn end_of_input() {
+    let _ = tokio::task::spawn_blocking(|| std::io::stdin().lines().count()).await;
+}

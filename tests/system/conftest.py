@@ -1,0 +1,38 @@
+import os
+import resource
+import tempfile
+from pathlib import Path
+
+import pytest
+from cluster import control_plane
+from harness import Lab
+
+
+def pytest_configure():
+    # These tests change sysctls, mounts and firewall rules.
+    if b"netns" not in Path("/proc/1/cmdline").read_bytes():
+        raise pytest.UsageError("run these through tests/system/run, which gives them namespaces of their own")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+@pytest.fixture
+def lab():
+    with tempfile.TemporaryDirectory() as directory, Lab(Path(directory)) as lab:
+        # Some tests run the proxy as another user.
+        os.chmod(directory, 0o755)
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def api(tmp_path_factory):
+    state = tmp_path_factory.mktemp("rig") / "state"
+    os.environ |= {
+        "RIG_STATE": str(state),
+        "KUBECONFIG": str(state / "admin.kubeconfig"),
+        "KUBECACHEDIR": str(state / "cache"),
+        "CONTROLLERS": "endpointslice-controller,garbage-collector-controller,serviceaccount-controller",
+    }
+    control_plane("up")
+    yield
+    control_plane("down")

@@ -1,0 +1,188 @@
+"""Starts the real programs. Every address here exists only in the tests' own network namespace."""
+
+import itertools
+import json
+import os
+import re
+import socket
+import ssl
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+BUILT = ROOT / "target/debug"
+PATIENCE = 90  # It only turns a hang into a failure.
+
+_ports = itertools.count(21000)
+_subnets = itertools.count(1)
+
+
+def until(what, observe, expected=True):
+    deadline = time.monotonic() + PATIENCE
+    while (seen := observe()) != expected:
+        assert time.monotonic() < deadline, f"{what}: still {seen!r}, not {expected!r}"
+        time.sleep(0.05)
+
+
+def run(*command, check=True, **options):
+    done = subprocess.run(map(str, command), text=True, capture_output=True, timeout=4 * PATIENCE, **options)
+    assert not check or done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    return done
+
+
+def free_address():
+    return f"127.0.0.1:{next(_ports)}"
+
+
+def split(address):
+    host, port = address.rsplit(":", 1)
+    return host.strip("[]"), int(port)
+
+
+def connect(address):
+    return socket.create_connection(split(address), PATIENCE)
+
+
+def is_listening(address):
+    return bool(run("ss", "-Hltn", "src", address).stdout)
+
+
+def get(url):
+    """The status and the body; status 0 if there was no answer."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as answer:
+            return answer.status, answer.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return 0, ""
+
+
+def hello(name):
+    """OpenSSL's own ClientHello."""
+    out = ssl.MemoryBIO()
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), out, server_hostname=name).do_handshake()
+    except ssl.SSLWantReadError:
+        return out.read()
+
+
+def host_id(number):
+    return f"00000000-0000-4000-8000-{number:012x}"
+
+
+class Lab(ExitStack):
+    """A directory, and the processes that end with it."""
+
+    def __init__(self, directory):
+        super().__init__()
+        self.directory = directory
+        self._files = itertools.count()
+
+    def file(self, text=""):
+        path = self.directory / f"{next(self._files)}.yaml"
+        path.write_text(text if isinstance(text, str) else json.dumps(text))
+        return path
+
+    def spawn(self, *command, **options):
+        log = self.file()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.enter_context(log.open("w"))}
+        process = subprocess.Popen(map(str, command), text=True, **pipes, **options)
+        process.log = log
+        self.callback(lambda: print(f"--- {command}\n{log.read_text()[-3000:]}"))
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+    def haproxy(self, address, config, *flags):
+        defaults = "defaults\n mode tcp\n timeout connect 4s\n timeout client 1h\n timeout server 1h\n"
+        process = self.spawn("haproxy", "-db", *flags, "-f", self.file(f"global\n maxconn 500\n{defaults}{config}\n"))
+        until("haproxy", lambda: is_listening(address))
+        return process
+
+
+class Admin:
+    def __init__(self, address):
+        self.admin = address
+
+    def get(self, path):
+        return get(f"http://{self.admin}{path}")
+
+    def json(self, path):
+        return json.loads(self.get(path)[1])
+
+    def is_ready(self):
+        return self.get("/readyz")[0] == 200
+
+    def metric(self, name, *values):
+        """The sum of the series that have these label values."""
+        series = re.findall(rf"^messina_{name}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.M)
+        return sum(float(number) for labels, number in series if all(f'"{value}"' in labels for value in values))
+
+
+class Messina(Admin):
+    def __init__(self, lab, *flags, routes=(), listen=None, admin=None, wrap=(), binary=BUILT / "messina", **env):
+        super().__init__(admin or free_address())
+        self.listen = listen or free_address()
+        self.config = lab.file({"routes": routes})
+        settings = {"LISTEN": self.listen, "ADMIN": self.admin, "CONFIG": str(self.config)}
+        env |= {"PATH": os.environ["PATH"]} | {f"MESSINA_{name}": value for name, value in settings.items()}
+        self.process = lab.spawn(*wrap, binary, "run", *flags, env=env)
+        until("messina", lambda: " serving " in self.log() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log()
+
+    def log(self):
+        return self.process.log.read_text()
+
+
+class Standin:
+    """A stand-in cluster, with a bundle that leads to `proxy`."""
+
+    def __init__(self, lab, name, proxy, nodes=3, port=9142, plain=False):
+        subnet = next(_subnets)
+        self.name, self.port, self.domain = name, port, f"{name}.example.com"
+        self.ips = [f"198.18.{subnet}.{number + 1}" for number in range(nodes)]
+        self.directory = lab.directory / f"{name}-{subnet}"
+        self.directory.mkdir()
+        self.bundle = self.directory / "bundle.yaml"
+        flags = ["--domain", self.domain, "--directory", self.directory, "--proxy", proxy] + ["--plain"] * plain
+        process = lab.spawn(BUILT / "examples/standin", "cluster", *flags, *(f"{ip}:{port}" for ip in self.ips))
+        self.routes = json.loads(process.stdout.readline())
+
+    def probe(self, name, via):
+        files = [self.directory / file for file in ("ca.crt", "client.crt", "client.key")]
+        run(BUILT / "messina", "probe", name, "--via", via, "--ca", files[0], "--cert", files[1], "--key", files[2])
+
+
+class Load:
+    def __init__(self, lab, *command):
+        self.process = lab.spawn(*command)
+        assert self.process.stdout.readline() == "connected\n"
+
+    @classmethod
+    def python(cls, lab, cluster, sessions=1):
+        return cls(lab, sys.executable, HERE / "driver_load.py", cluster.bundle, sessions)
+
+    @classmethod
+    def rust(cls, lab, cluster):
+        return cls(lab, BUILT / "examples/standin", "load", cluster.bundle, len(cluster.ips))
+
+    def finish(self):
+        return json.loads(self.process.communicate(timeout=PATIENCE)[0])
+
+    def expect_undisturbed(self):
+        score = self.finish()
+        print(score)
+        assert score["ok"] > 0 and (score["failed"], score["misrouted"], score["opened"]) == (0, 0, 0)
+
+
+def until_traffic(proxy, more=20_000):
+    """Waits until queries have been answered through this proxy since the call."""
+    target = proxy.metric("bytes_total", "to_client") + more
+    until("traffic", lambda: proxy.metric("bytes_total", "to_client") > target)

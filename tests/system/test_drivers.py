@@ -1,0 +1,71 @@
+"""Runs the snippets of docs/drivers.md as they are printed, but for the address of the proxy."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from harness import BUILT, ROOT, Messina, Standin, free_address, host_id, run, split
+
+PAGE = (ROOT / "docs/drivers.md").read_text()
+TOOLS = Path(os.environ["TOOLS"])
+
+
+def snippet(heading):
+    return re.search(rf"^#+ {re.escape(heading)}\n.*?```\w+\n(.*?)```", PAGE, re.M | re.S)[1]
+
+
+@pytest.fixture
+def shop(lab):
+    listen = free_address()
+    cluster = Standin(lab, "shop", listen)
+    cluster.proxy = Messina(lab, routes=cluster.routes, listen=listen)
+    return cluster
+
+
+def expect_every_node(printed, cluster):
+    answers = set(re.findall(r"([0-9a-f-]{36})\W+(\S*cql\.shop\.example\.com)", printed))
+    assert {node for node, _ in answers} == {host_id(number) for number in (1, 2, 3)}, printed
+    assert all(name in (f"cql.{cluster.domain}", f"{node}.cql.{cluster.domain}") for node, name in answers)
+
+
+def run_python(environment, heading, address, directory):
+    code = snippet(heading).replace('"proxy.example.com"', '"127.0.0.1"')
+    code = code.replace("9142", str(split(address)[1]))
+    code += "for _ in range(30): print(*session.execute('SELECT host_id, sni FROM rig.whoami').one())"
+    return run(TOOLS / environment / "bin/python", "-c", code, cwd=directory).stdout
+
+
+@pytest.mark.parametrize(
+    ("environment", "heading"),
+    [
+        ("python", "scylla-driver 3.29.5, with a bundle"),
+        ("scylla-driver-current", "scylla-driver 3.29.12"),
+        ("cassandra-driver", "cassandra-driver 3.30.1"),
+    ],
+)
+def test_python(shop, environment, heading):
+    expect_every_node(run_python(environment, heading, shop.proxy.listen, shop.directory), shop)
+
+
+def test_cqlsh(shop):
+    command = snippet("cqlsh 6.0.27").strip() + " -e 'SELECT host_id, sni FROM rig.whoami'"
+    printed = run("bash", "-c", command, cwd=shop.directory, env=os.environ | {"HOME": str(shop.directory)}).stdout
+    assert "cql.shop.example.com" in printed and "(1 rows)" in printed
+
+
+def test_rust(shop):
+    def squeezed(text):
+        return " ".join(text.split())
+
+    assert squeezed(snippet("Rust scylla 1.4.1")) in squeezed((ROOT / "examples/driver.rs").read_text())
+    expect_every_node(run(BUILT / "examples/driver", cwd=shop.directory).stdout, shop)
+
+
+def test_a_driver_with_no_tls_and_no_sni_on_port_routes(lab):
+    plain = Standin(lab, "plain", free_address(), plain=True)
+    routes = [{"port": 20001 + index, "backends": [f"{ip}:{plain.port}"]} for index, ip in enumerate(plain.ips)]
+    proxy = Messina(lab, "--route-metrics", routes=routes)
+    printed = run_python("scylla-driver-current", "A client with no SNI", proxy.listen, lab.directory)
+    assert set(printed.split()) == {host_id(number) for number in (1, 2, 3)}
+    assert all(proxy.metric("route_bytes_total", f":{route['port']}") > 0 for route in routes)

@@ -1,0 +1,221 @@
+"""What takes a namespace, another user or strace to show."""
+
+import ctypes
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from harness import BUILT, PATIENCE, Admin, Messina, connect, free_address, hello, run, until
+
+NOBODY = ["setpriv", "--reuid=59142", "--regid=59142", "--clear-groups"]
+PIDFD_GETFD = 438
+PTRACE_ATTACH, PTRACE_DETACH = 16, 17
+STREAM = os.urandom(1 << 20) * 32
+
+
+class Backend:
+    def __init__(self, lab, ip="198.18.0.10", port=0):
+        self.lab = lab
+        self.listener = lab.enter_context(socket.create_server((ip, port)))
+        self.listener.settimeout(PATIENCE)
+        self.address = f"{ip}:{self.listener.getsockname()[1]}"
+        self.routes = [{"host": "a.test", "backends": [self.address]}]
+
+    def pair(self, via):
+        client, opening = self.lab.enter_context(connect(via)), hello("a.test")
+        client.sendall(opening)
+        server = self.lab.enter_context(self.listener.accept()[0])
+        assert server.recv(len(opening), socket.MSG_WAITALL) == opening
+        return client, server
+
+
+def expect_stream(client, server):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.sendall, STREAM)
+        assert client.makefile("rb").read(len(STREAM)) == STREAM
+
+
+@pytest.fixture
+def unprivileged(lab):
+    """The arguments that run the proxy as another user."""
+    return {"wrap": NOBODY, "binary": shutil.copy(BUILT / "messina", lab.directory)}
+
+
+def test_splice_carries_a_stream_and_nothing_is_corked_or_delayed(lab):
+    backend, trace = Backend(lab), lab.file()
+    proxy = Messina(lab, routes=backend.routes)
+    calls = "trace=splice,setsockopt,sendto"
+    strace = lab.spawn("strace", "-f", "-s0", "-e", calls, "-o", trace, "-p", proxy.process.pid)
+    until("strace", lambda: "attached" in strace.log.read_text())
+    expect_stream(*backend.pair(proxy.listen))
+    strace.send_signal(signal.SIGINT)
+    strace.wait()
+
+    spliced = sum(map(int, re.findall(r"splice.* = (\d+)$", trace.read_text(), re.M)))
+    # Each byte is spliced twice: into the pipe and out of it.
+    assert spliced > 2 * 0.9 * len(STREAM)
+    assert "_MORE" not in trace.read_text()
+
+    # pidfd_getfd shows the proxy's own sockets, including what the accepted one has inherited.
+    pidfd, connected = os.pidfd_open(proxy.process.pid), 0
+    for entry in Path(f"/proc/{proxy.process.pid}/fd").iterdir():
+        if str(entry.readlink()).startswith("socket:"):
+            with socket.socket(fileno=ctypes.CDLL(None).syscall(PIDFD_GETFD, pidfd, int(entry.name), 0)) as theirs:
+                if theirs.family == socket.AF_INET and not theirs.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+                    assert theirs.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+                    assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 30_000
+                    connected += 1
+    assert connected == 2
+
+
+def test_a_peer_that_vanishes_is_noticed_whether_idle_or_with_data_unacknowledged(lab):
+    backend = Backend(lab)
+    proxy = Messina(lab, routes=backend.routes)
+    pairs = [backend.pair(proxy.listen) for _ in range(4)]
+    # The backend's end of two connections vanishes, and the client's end of the other two.
+    ends = [(server, client) for client, server in pairs[:2]] + pairs[2:]
+    drops = [f"tcp sport {gone.getsockname()[1]} tcp dport {gone.getpeername()[1]} drop" for gone, _ in ends]
+    drops += [f"tcp dport {gone.getsockname()[1]} tcp sport {gone.getpeername()[1]} drop" for gone, _ in ends]
+    rules = "\n".join(["table inet cut { chain in { type filter hook input priority 0;", *drops, "}\n}"])
+    run("nft", "-f", lab.file(rules))
+    lab.callback(run, "nft", "delete", "table", "inet", "cut")
+
+    for _, survivor in ends[::2]:
+        survivor.sendall(b"never acknowledged")
+    # The kernel's own limits are 15 minutes and 2 hours, far beyond the wait here.
+    for _, survivor in ends:
+        survivor.settimeout(PATIENCE)
+        assert survivor.recv(1) == b""
+    until(
+        "the count",
+        lambda: [proxy.metric("connections_ended_total", f"{it}_error") for it in ("client", "backend")],
+        [2, 2],
+    )
+
+
+def test_out_of_ephemeral_ports_traffic_goes_on_and_recovery_is_unaided(lab):
+    backend = Backend(lab)
+    proxy = Messina(lab, routes=backend.routes)
+    established = backend.pair(proxy.listen)
+    waiting = [lab.enter_context(connect(proxy.listen)) for _ in range(100)]
+
+    setting = Path("/proc/sys/net/ipv4/ip_local_port_range")
+    usual = setting.read_text()
+    lab.callback(setting.write_text, usual)
+    setting.write_text("61000 61003")
+    for client in waiting:
+        client.sendall(hello("a.test"))
+    until("refusals", lambda: run("ss", "-Htn", "state", "established", "src", proxy.listen).stdout.count("\n"), 5)
+    expect_stream(*established)
+
+    setting.write_text(usual)
+    assert proxy.metric("connections_ended_total", "out_of_resources") == 96
+    assert proxy.metric("dial_failures_total") == 0 and proxy.log().count("out_of_resources") <= 10
+    for _ in range(4):
+        backend.listener.accept()[0].close()
+    backend.pair(proxy.listen)
+
+
+def test_a_user_over_its_pipe_quota_copies_and_then_splices_again(lab, unprivileged):
+    backend = Backend(lab)
+    proxy = Messina(lab, routes=backend.routes, **unprivileged)
+    hog = """import fcntl, os, sys
+os.setuid(59142)
+for _ in range(5000):
+    pipe = os.pipe()[0]
+    if fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) < 65536:
+        print("over quota", flush=True)
+        sys.exit(sys.stdin.read())
+"""
+    hog = lab.spawn(sys.executable, "-c", hog)
+    assert hog.stdout.readline() == "over quota\n"
+    pair = backend.pair(proxy.listen)
+    expect_stream(*pair)
+    assert proxy.metric("pipe_shortages_total") > 0
+
+    def shortages_in_a_stream():
+        before = proxy.metric("pipe_shortages_total")
+        expect_stream(*pair)
+        return proxy.metric("pipe_shortages_total") - before
+
+    hog.kill()
+    until("pipes again", shortages_in_a_stream, 0)
+
+
+def test_neither_side_of_a_handover_accepts_another_user(lab, unprivileged):
+    for name, first, second in [("@one", {}, unprivileged), ("@two", unprivileged, {})]:
+        old = Messina(lab, "--handover", name, **first)
+        with pytest.raises(AssertionError, match="the peer runs as user"):
+            Messina(lab, "--handover", name, listen=old.listen, admin=old.admin, **second)
+        until("the refusal", lambda old=old: "the peer runs as user" in old.log())
+        assert old.is_ready()
+
+
+def test_an_upgrade_can_change_which_families_a_listener_takes(lab):
+    backend, admin = Backend(lab), free_address()
+    for listen in ["0.0.0.0:9142,[::]:9142", "[::]:9142", "0.0.0.0:9142,[::]:9142"]:
+        Messina(lab, "--handover=@families", routes=backend.routes, listen=listen, admin=admin)
+        backend.pair("127.0.0.1:9142")
+        backend.pair("[::1]:9142")
+
+
+def test_a_stuck_worker_fails_healthz(lab):
+    proxy = Messina(lab, "--workers=2")
+    threads = Path(f"/proc/{proxy.process.pid}/task").iterdir()
+    (worker,) = (int(thread.name) for thread in threads if (thread / "comm").read_text() == "relay-1\n")
+    ptrace = ctypes.CDLL(None).ptrace
+    assert ptrace(PTRACE_ATTACH, worker, None, None) == 0
+    try:
+        until("/healthz", lambda: proxy.get("/healthz"), (503, "worker 1 has stopped\n"))
+    finally:
+        ptrace(PTRACE_DETACH, worker, None, None)
+    until("/healthz", lambda: proxy.get("/healthz")[0], 200)
+
+
+def test_a_real_client_gets_through_beside_9000_silent_ones(lab):
+    backend = Backend(lab)
+    proxy = Messina(lab, "--hello-timeout=1h", routes=backend.routes)
+    for _ in range(9000):
+        lab.enter_context(connect(proxy.listen))
+    until("shedding", lambda: proxy.metric("connections_ended_total", "shed_count"), 9000 - 4096)
+    backend.pair(proxy.listen)
+
+
+def test_by_default_both_families_are_served_and_only_loopback_gets_more_than_health_and_metrics(lab):
+    backend = Backend(lab)
+    lab.spawn(BUILT / "messina", "run", "--route", f"a.test={backend.address}", "--admin", "0.0.0.0:9143")
+    near, far = Admin("127.0.0.1:9143"), Admin("198.18.0.1:9143")
+    until("readiness", near.is_ready)
+    backend.pair("127.0.0.1:9142")
+    backend.pair("[::1]:9142")
+    assert "a.test" in run(BUILT / "messina", "connections").stdout
+
+    paths = ["/healthz", "/readyz", "/metrics", "/routes", "/connections", "/drain", "/drain/plan"]
+    assert [near.get(path)[0] for path in paths] == [200] * 7
+    assert [far.get(path)[0] for path in paths] == [200] * 3 + [403] * 4
+    assert "loopback callers only" in run(BUILT / "messina", "drain", "--admin", far.admin, check=False).stderr
+
+
+def test_a_backends_name_is_refreshed_and_keeps_its_addresses_while_it_fails(lab):
+    port = free_address().split(":")[1]
+    first, second = (Backend(lab, ip, int(port)) for ip in ("198.18.0.21", "198.18.0.22"))
+    hosts = lab.file()
+    run("mount", "--bind", hosts, "/etc/hosts")
+    lab.callback(run, "umount", "--lazy", "/etc/hosts")
+    proxy = Messina(lab, "--route", f"a.test=node.internal:{port}")
+
+    for backend in (first, second):
+        hosts.write_text(f"{backend.address.split(':')[0]} node.internal\n")
+        until("the address", lambda: proxy.json("/routes")["routes"][0]["backends"][0]["address"], backend.address)
+        backend.pair(proxy.listen)
+    failures = proxy.log().count("does not resolve")
+    hosts.write_text("")
+    until("the failure", lambda: proxy.log().count("does not resolve") > failures)
+    second.pair(proxy.listen)
