@@ -48,8 +48,10 @@ def drain(out: str) -> None:
 
 def table(page: str, out: str) -> None:
     lines = Path(page).read_text().split("| Workload | messina |")[1].split("\n\n")[0].splitlines()[2:]
-    figure, grid = plt.subplots(math.ceil(len(lines) / 2), 2, figsize=(9, 7.5), layout="constrained")
-    for axes, line in zip(grid.flat, lines, strict=True):
+    figure, grid = plt.subplots(math.ceil(len(lines) / 2), 2, figsize=(9, 8.5), layout="constrained")
+    for spare in grid.flat[len(lines) :]:
+        spare.remove()
+    for axes, line in zip(grid.flat, lines, strict=False):
         title, *cells = (cell.strip() for cell in line.strip("|").split("|"))
         figures = [float(cell) for cell in cells[: 1 + len(PEERS)]]
         axes.bar_label(axes.barh(["messina", *PEERS], figures, color=[BLUE] + [GREY] * len(PEERS)), padding=2)

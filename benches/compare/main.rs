@@ -46,7 +46,9 @@ impl Workload {
             Self::Latency => &["one connection, 256 B: p50 µs", "one connection, 256 B: p99 µs"],
             Self::Connect => &["connect, hello, close: µs of CPU each"],
             Self::Idle => &["5,000 idle connections: bytes each"],
-            Self::Noise => &["beside 4 streams and 1,000 stalled readers: p99 µs"],
+            Self::Noise => {
+                &["beside 4 streams: p99 µs", "beside 4 streams and 1,000 stalled readers: p99 µs"]
+            }
             Self::Syscalls => &["system calls per round trip", "system calls per connection"],
         }
     }
@@ -79,10 +81,13 @@ impl Workload {
                 ]
             }
             Self::Noise => {
-                let _stalled = subject.stalled(plan.scaled(1000)).await;
-                let _streams = subject.streams(4).await;
-                subject.latencies(span / 2).await;
-                vec![subject.latencies(span).await.quantile(0.99)]
+                let mut figures = Vec::new();
+                for stalled in [0, plan.scaled(1000)] {
+                    let _noise = (subject.stalled(stalled).await, subject.streams(4).await);
+                    subject.latencies(span / 3).await;
+                    figures.push(subject.latencies(span).await.quantile(0.99));
+                }
+                figures
             }
         }
     }

@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use crate::Bench;
 use crate::support::fake_api::FakeApi;
-use crate::support::measure::{Samples, cpu_time, micros};
+use crate::support::measure::{Samples, cpu_time, main_thread_time, micros};
 use crate::support::objects::{routed, slice};
 use crate::support::process::{Site, memory};
 
@@ -19,14 +19,15 @@ pub(crate) async fn discovery(bench: &Bench) {
         let proxy = bench.start(&site, "").await;
         let listing = cpu_time(proxy.pid());
 
-        // The tenant's own /routes says when the change is in force. Polling it adds a little.
+        // The tenant's own /routes says when the change is in force. Polling it adds to the delay,
+        // but its rendering is on another thread than the one whose CPU is counted.
         let (mut delays, mut thread_time) = (Samples::default(), Duration::ZERO);
         let changes = bench.plan.scaled(300);
         for change in 0..changes {
             let (n, address) = (fastrand::usize(..count), format!("2001:db8:1::1:{change:x}"));
             let moved =
                 slice(&id(n), id(n).split_once('/').unwrap().1, &[(&address, "ready serving")]);
-            let (sent, before) = (Instant::now(), cpu_time(proxy.pid()));
+            let (sent, before) = (Instant::now(), main_thread_time(proxy.pid()));
             api.apply([moved]);
             loop {
                 tokio::time::sleep(Duration::from_millis(1)).await;
@@ -40,7 +41,7 @@ pub(crate) async fn discovery(bench: &Bench) {
                 }
             }
             delays.0.push(micros(sent.elapsed()) / 1e3);
-            thread_time += cpu_time(proxy.pid()).saturating_sub(before);
+            thread_time += main_thread_time(proxy.pid()) - before;
         }
         proxy.metric("routes").await;
         println!(

@@ -10,8 +10,8 @@ use crate::support::peers::{Backend, expect_fin};
 use crate::support::process::{Site, routes};
 use crate::support::workloads::{Backends, round_trip};
 
-/// Batches hold 32 consecutive connections, so pinging one in 16 sees every batch's pause.
-const PINGED: usize = 16;
+/// Batches hold 32 consecutive connections, so pinging one in 32 sees every batch's pause.
+const PINGED: usize = 32;
 
 pub(crate) async fn handover(bench: &Bench) {
     const FLAGS: &str = "--handover handover.sock";

@@ -1,9 +1,10 @@
 //! Decides who gets each name. Pure, and the same on every replica whatever the order of events.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::guard::Guard;
 use crate::config::{DEFAULT_TENANT, Live};

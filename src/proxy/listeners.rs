@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use rustix::buffer::spare_capacity;
-use rustix::net::{RecvFlags, SocketFlags, acceptfrom_with, recv};
+use rustix::net::{SocketFlags, acceptfrom_with};
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -25,9 +24,6 @@ const ACCEPTS_PER_TURN: usize = 16;
 
 /// The listener stays readable while we have no descriptor for what it holds, so wait.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// Enough for a post-quantum hello.
-const EARLY_READ: usize = 2048;
 
 const REBIND_PERIOD: Duration = Duration::from_secs(2);
 
@@ -240,12 +236,6 @@ impl Door {
         let (socket, peer) = acceptfrom_with(&self.socket, flags)?;
         let client = canonical(peer.ok_or(ErrorKind::ConnectionAborted)?.try_into()?);
 
-        // The hello has usually come by now, and reading it saves a wait and a timer. If the client
-        // has gone instead, the session will find that out for itself.
-        let mut received = Vec::with_capacity(EARLY_READ);
-        let _ = recv(&socket, spare_capacity(&mut received), RecvFlags::empty());
-        received.shrink_to_fit();
-
         let balancers = &self.proxy.settings.accept_proxy_protocol;
         let header = match balancers.iter().any(|network| network.contains(&client.ip())) {
             true => ProxyHeader::Due,
@@ -256,7 +246,7 @@ impl Door {
         Session::greet(
             &self.proxy,
             arrival,
-            Prelude { via: self.via, header, received, was_admitted: false },
+            Prelude { via: self.via, header, received: Vec::new(), was_admitted: false },
         )?
         .start();
         Ok(())

@@ -70,6 +70,10 @@ impl Flow {
         Self { state, pending: Pending::copied(pending), bulk: false }
     }
 
+    pub(super) fn is_streaming(&self) -> bool {
+        self.bulk
+    }
+
     pub(super) fn has_pending(&self) -> bool {
         self.pending.is_some()
     }

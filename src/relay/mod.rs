@@ -4,6 +4,7 @@ mod flow;
 mod pipe;
 mod socket;
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
@@ -24,6 +25,13 @@ const LINGER: Duration = Duration::from_secs(2);
 
 /// A stream keeps others waiting for this many pipefuls. Yielding after each costs it a fifth more.
 const STEPS_PER_TURN: usize = 4;
+
+/// After any request or answer on a thread, its streams pay that fifth for this many turns.
+const COURTEOUS_TURNS: u32 = 1024;
+
+thread_local! {
+    static COURTESY: Cell<u32> = const { Cell::new(0) };
+}
 
 /// All of a relay's state is in its fields, so `run` may be dropped at any await and called again,
 /// in this process or, through `snapshot`, in another.
@@ -166,8 +174,14 @@ impl Relay {
                 Step::Moved(0) | Step::Discarded => {}
                 Step::Moved(sent) => {
                     count(sink, sent as u64);
-                    self.spoke_last = source;
                     turn.changed = true;
+                    if std::mem::replace(&mut self.spoke_last, source) != source {
+                        COURTESY.set(COURTEOUS_TURNS);
+                    }
+                    if self.flows[source as usize].is_streaming() && COURTESY.get() > 0 {
+                        COURTESY.set(COURTESY.get() - 1);
+                        break;
+                    }
                 }
                 Step::SinkFailed(error) => {
                     self.ending.get_or_insert(Ending::Failed(sink, error.kind()));

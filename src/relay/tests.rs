@@ -1,5 +1,3 @@
-use std::cell::Cell;
-
 use proptest::collection::vec;
 use proptest::prelude::*;
 use socket2::SockRef;

@@ -1,8 +1,10 @@
 //! The immutable table of routes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
+
+use foldhash::HashMap;
 
 use super::{Host, Ledger, Limits, Route, RouteKey, RouteSpec};
 

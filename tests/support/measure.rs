@@ -1,6 +1,7 @@
 //! What the benchmarks measure with.
 
 use std::fmt;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -40,11 +41,17 @@ impl Cores {
 /// User and kernel time of all of a process's threads.
 pub(crate) fn cpu_time(pid: u32) -> Duration {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let stats =
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    Duration::from_nanos(
-        stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
-    )
+    threads.map(|thread| thread_time(&thread.path())).sum()
+}
+
+pub(crate) fn main_thread_time(pid: u32) -> Duration {
+    thread_time(Path::new(&format!("/proc/{pid}/task/{pid}")))
+}
+
+/// Zero for a thread that has just ended.
+fn thread_time(thread: &Path) -> Duration {
+    let stat = std::fs::read_to_string(thread.join("schedstat")).unwrap_or("0".into());
+    Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())
 }
 
 /// How many the process makes for each `action`, taken one at a time so that none are batched.
