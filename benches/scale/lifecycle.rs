@@ -1,7 +1,10 @@
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use crate::Bench;
 use crate::size::{site, subject};
@@ -12,6 +15,7 @@ use crate::support::workloads::{Backends, round_trip};
 
 /// Batches hold 32 consecutive connections, so pinging one in 32 sees every batch's pause.
 const PINGED: usize = 32;
+const PING_PERIOD: Duration = Duration::from_millis(10);
 
 pub(crate) async fn handover(bench: &Bench) {
     const FLAGS: &str = "--handover handover.sock";
@@ -20,19 +24,15 @@ pub(crate) async fn handover(bench: &Bench) {
     let mut proxy = bench.start(&site, FLAGS).await;
     let mut clients = subject(&proxy).open(count).await;
 
-    let (mut totals, mut pauses) = (Samples::default(), Samples::default());
+    let [mut totals, mut pauses, mut own_stalls] = [(); 3].map(|()| Samples::default());
     for _ in 0..bench.plan.rounds() {
-        let (started, is_over) = (Instant::now(), std::cell::Cell::new(false));
-        let pings = clients.iter_mut().step_by(PINGED).map(async |client| {
-            let mut longest = Duration::ZERO;
-            while !is_over.get() {
-                let sent = Instant::now();
-                round_trip(client, &mut [0; 256]).await;
-                longest = longest.max(sent.elapsed());
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-            longest
-        });
+        let (started, is_over) = (Instant::now(), Cell::new(false));
+        let pings = clients
+            .iter_mut()
+            .step_by(PINGED)
+            .map(|client| longest(&is_over, async || round_trip(client, &mut [0; 256]).await));
+        // A control: a virtual machine can stall the load's own CPU, which looks like a pause.
+        let control = longest(&is_over, async || sleep(PING_PERIOD).await);
         let upgrade = async {
             let new = bench.start(&site, FLAGS).await;
             totals.0.push(micros(started.elapsed()) / 1e3);
@@ -40,18 +40,31 @@ pub(crate) async fn handover(bench: &Bench) {
             is_over.set(true);
             new
         };
-        let (new, longest) = tokio::join!(upgrade, futures_util::future::join_all(pings));
+        let (new, pause, stall) = tokio::join!(upgrade, join_all(pings), control);
         proxy = new;
-        pauses.0.push(micros(longest.into_iter().max().unwrap()) / 1e3);
+        pauses.0.push(micros(pause.into_iter().max().unwrap()) / 1e3);
+        own_stalls.0.push(micros(stall.saturating_sub(PING_PERIOD)) / 1e3);
         assert_eq!(proxy.metric("connections_adopted_total").await, count as f64);
     }
     println!(
-        "hand-over of {count} connections: {:.0} ms from the successor's start (worst {:.0}); slowest round trip {:.1} ms (worst {:.1})",
+        "hand-over of {count} connections: {:.0} ms from the successor's start (worst {:.0})",
         totals.median(),
         totals.quantile(1.0),
-        pauses.median(),
-        pauses.quantile(1.0)
     );
+    println!("  each round's slowest round trip, ms: {:.0?}", pauses.0);
+    println!("  and the load's own longest stall, ms: {:.0?}", own_stalls.0);
+}
+
+/// Repeats an action until the end, and returns the longest that it took.
+async fn longest(is_over: &Cell<bool>, mut action: impl AsyncFnMut()) -> Duration {
+    let mut longest = Duration::ZERO;
+    while !is_over.get() {
+        let started = Instant::now();
+        action().await;
+        longest = longest.max(started.elapsed());
+        sleep(PING_PERIOD).await;
+    }
+    longest
 }
 
 pub(crate) async fn drain(bench: &Bench) {

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::tally::Counter;
 
-/// Half of this costs a stream half as much CPU again, and twice this saves little.
+/// A smaller pipe costs a stream more CPU, and a larger one measures no better.
 const PIPE_SIZE: usize = 512 * 1024;
 
 /// The kernel's default. A user over its pipe quota gets less, and then copying is cheaper.
