@@ -3,7 +3,7 @@ use crate::support::hello::in_records;
 
 #[tokio::test]
 async fn an_exact_name_beats_a_wildcard_whatever_its_case() {
-    let (exact, wildcard) = (Backend::new(), Backend::at("[::1]:0".parse().unwrap()));
+    let (exact, wildcard) = (Backend::new(), Backend::new());
     let config = routes(&[("db.a.test", &[exact.address]), ("*.a.test", &[wildcard.address])]);
     let proxy = Messina::start(&config, "").await;
     proxy.pair("DB.A.Test.", &exact).await;
@@ -86,7 +86,11 @@ async fn a_name_that_does_not_resolve_affects_only_its_own_route() {
         "--route a.test=localhost:{} --route b.test=nowhere.invalid:1",
         backend.address.port()
     );
-    let proxy = Messina::start("routes: []", &flags).await;
+    let site = Site::new("routes: []");
+    let mut command = site.command(&format!("run {flags}"));
+    // The resolver then reads /etc/hosts and asks no server.
+    command.env("RES_OPTIONS", "attempts:0");
+    let proxy = site.launch(command).serving().await;
     proxy.expect_metric("routes_without_backend", 1).await;
     proxy.pair("a.test", &backend).await;
     expect_closed(&mut proxy.greet("b.test").await).await;

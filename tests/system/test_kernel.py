@@ -21,8 +21,8 @@ STREAM = os.urandom(1 << 20) * 32
 
 class Backend:
     def __init__(self, lab, ip="198.18.0.10", port=0):
-        self.lab = lab
-        self.listener = lab.enter_context(socket.create_server((ip, port)))
+        self.lab, family = lab, socket.AF_INET6 if ":" in ip else socket.AF_INET
+        self.listener = lab.enter_context(socket.create_server((ip.strip("[]"), port), family=family))
         self.listener.settimeout(PATIENCE)
         self.address = f"{ip}:{self.listener.getsockname()[1]}"
         self.routes = [{"host": "a.test", "backends": [self.address]}]
@@ -189,7 +189,7 @@ def test_a_real_client_gets_through_beside_9000_silent_ones(lab):
 
 
 def test_by_default_both_families_are_served_and_only_loopback_gets_more_than_health_and_metrics(lab):
-    backend = Backend(lab)
+    backend = Backend(lab, "[::1]")
     lab.spawn(BUILT / "messina", "run", "--route", f"a.test={backend.address}", "--admin", "0.0.0.0:9143")
     near, far = Admin("127.0.0.1:9143"), Admin("198.18.0.1:9143")
     until("readiness", near.is_ready)
