@@ -56,10 +56,10 @@ impl FromStr for Target {
             format!("{text:?} is not a backend such as {forms}")
         };
         let (host, port) = text.rsplit_once(':').ok_or_else(invalid)?;
-        let port = port.parse::<NonZeroU16>().map_err(|_| invalid())?;
+        let Port(port) = port.parse().map_err(|_| invalid())?;
         match (text.parse(), host.parse::<Host>()) {
             (Ok(address), _) => Ok(Self::Address(address)),
-            (_, Ok(name)) if !name.is_wildcard() => Ok(Self::Name(name, port.get())),
+            (_, Ok(name)) if !name.is_wildcard() => Ok(Self::Name(name, port)),
             _ => Err(invalid()),
         }
     }

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 const DESCRIPTORS: usize = 6;
 
 /// The limits keep us within our descriptors, unless the limit is lowered from outside or a parent
-/// left many open. Then whoever runs out drops the ballast, and no client is accepted until it has
-/// been taken up again.
+/// left many open. Then a listener that can't accept drops the ballast, and no client is accepted
+/// until it has been taken up again.
 #[derive(Default)]
 pub(crate) struct Ballast(Mutex<Vec<OwnedFd>>);
 

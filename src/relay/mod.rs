@@ -249,8 +249,8 @@ impl Relay {
             silence.as_mut().reset(Instant::now() + allowed);
         }
         while silence.as_mut().poll(cx).is_ready() {
-            // Once we close, the peer's next byte would draw a reset and destroy them. The user
-            // timeout bounds this wait.
+            // Once we close, the peer's next byte would draw a reset and destroy what the kernel
+            // has yet to deliver. The user timeout bounds this wait.
             if !self.sockets.iter().any(has_undelivered_bytes) {
                 return Poll::Ready(());
             }
