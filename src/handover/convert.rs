@@ -14,7 +14,8 @@ use crate::routing::{Endpoint, RouteKey, RouteSpec};
 pub(super) fn describe(session: &mut Session) -> Result<(wire::Connection, Vec<BorrowedFd<'_>>)> {
     let connection = Arc::clone(session.connection());
     let (stage, descriptors) = match &mut session.stage {
-        Stage::Greeting(Greeting { client, prelude }) => {
+        Stage::Opening(opening) => {
+            let Greeting { client, prelude, .. } = &opening.greeting;
             let described = wire::Greeting {
                 is_admitted: prelude.was_admitted || connection.route().is_some(),
                 on_port_route: prelude.via == Via::Port,
@@ -25,7 +26,7 @@ pub(super) fn describe(session: &mut Session) -> Result<(wire::Connection, Vec<B
                 },
                 received: prelude.received.clone(),
             };
-            (wire::Stage::Greeting(described), vec![(*client).as_fd()])
+            (wire::Stage::Greeting(described), vec![client.as_fd()])
         }
         Stage::Relaying(relay) => {
             let (route, backend) = connection.link().context("a relay has no backend")?;
@@ -54,7 +55,7 @@ pub(super) fn revive(
     proxy: &Arc<Proxy>,
     connection: wire::Connection,
     descriptors: &mut impl Iterator<Item = OwnedFd>,
-) -> Result<Session> {
+) -> Result<Box<Session>> {
     let mut socket = || descriptors.next().map(Into::into).context("too few descriptors");
     let now = Instant::now();
     let arrival = Arrival {
@@ -63,7 +64,7 @@ pub(super) fn revive(
         port: connection.port,
         since: now.checked_sub(Duration::from_millis(connection.age_millis)).unwrap_or(now),
     };
-    let session = match connection.stage {
+    let mut session = match connection.stage {
         wire::Stage::Greeting(greeting) => {
             let via = if greeting.on_port_route { Via::Port } else { Via::Name };
             let header = match greeting.destination {
@@ -94,7 +95,12 @@ pub(super) fn revive(
             Session::adopt(proxy, arrival, adoption)
         }
     };
-    Ok(session?)
+    // Now, while a failure can still leave the connection with the predecessor.
+    if let Err(error) = session.watch() {
+        session.leave_to_other_process();
+        return Err(error).context("can't watch a socket");
+    }
+    Ok(session)
 }
 
 fn former_route(relaying: &wire::Relaying, port: u16) -> RouteSpec {

@@ -147,7 +147,7 @@ impl Handover {
             self.proxy.metrics.adopted.add(sessions.len() as u64);
             sessions.into_iter().for_each(Session::start);
         } else {
-            sessions.into_iter().for_each(Session::leave_to_other_process);
+            sessions.into_iter().for_each(|session| session.leave_to_other_process());
         }
         committed
     }

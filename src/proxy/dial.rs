@@ -1,88 +1,123 @@
 //! Connects to one of a route's backends.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
-
-use tokio::io::Interest;
-use tokio::net::TcpStream;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
 
 use super::sockets;
-use super::ticket::End;
-use crate::routing::{Occupied, Route};
+use super::ticket::{End, Ticket};
+use super::watcher::Source;
+use crate::relay::{Side, Socket};
+use crate::routing::{Backend, Occupied, Route, Tries, Try};
 use crate::tally::Outcome;
 
-/// Drivers give up after 5 s, and should hear from us first.
-const DEADLINE: Duration = Duration::from_millis(3900);
+/// Backends are tried one at a time, so that a connection never holds a third descriptor.
+pub(super) struct Dial {
+    route: Arc<Route>,
+    started: Instant,
+    tries: Tries<Arc<Backend>>,
+    current: Option<Attempt>,
+    last_failure: Option<(Outcome, SocketAddr, io::Error)>,
+}
 
-/// A first try ends well before the kernel's first SYN retransmission, at 1 s, if another backend
-/// is waiting. With many waiting it ends sooner, though never within a cross-region round trip.
-const FIRST_TRY: (Duration, Duration) = (Duration::from_millis(150), Duration::from_millis(500));
+struct Attempt {
+    plan: Try<Arc<Backend>>,
+    socket: Socket,
+    occupied: Occupied,
+}
 
-/// Backends are tried one at a time, so that a connection never holds a third descriptor. Those
-/// that were only slow get a second try, in the time that is left.
-pub(super) async fn dial(
-    route: &Route,
-    rotation: u64,
-    peer_timeout: Duration,
-) -> Result<(TcpStream, Occupied), End> {
-    let started = Instant::now();
-    let mut queue = VecDeque::from(route.candidates(started, rotation));
-    let mut first_tries = queue.len();
-    let mut failure = None;
-    let mut now = started;
+impl Dial {
+    pub(super) fn new(route: Arc<Route>, rotation: u64, now: Instant) -> Self {
+        let tries = Tries::new(route.candidates(now, rotation).into_iter().cloned(), now);
+        Self { route, started: now, tries, current: None, last_failure: None }
+    }
 
-    while let Some(backend) = queue.pop_front()
-        && let Some(left) = (started + DEADLINE).checked_duration_since(now)
-    {
-        let share = left / (queue.len() as u32 + 1);
-        let hurried = first_tries > 0 && !queue.is_empty();
-        let patience =
-            if hurried { share.clamp(FIRST_TRY.0, FIRST_TRY.1).min(left) } else { share };
-        first_tries = first_tries.saturating_sub(1);
-
-        let occupied = backend.occupy();
-        backend.dialling(now);
-        let result = connect(backend.address, peer_timeout, now + patience).await;
-        now = Instant::now();
-        match result {
-            Ok(socket) => {
-                backend.answered();
-                route.count(|tally| tally.dialled(now - started));
-                return Ok((socket, occupied));
-            }
-            // Not the backend's fault, and another address or family may still work.
-            Err(error) if sockets::is_shortage(&error) => {
-                failure = Some((Outcome::OutOfResources, backend.address, error));
-            }
-            Err(error) => {
-                backend.failed(now);
-                route.count(|tally| tally.dial_failures.add(1));
-                if hurried && error.kind() == ErrorKind::TimedOut {
-                    queue.push_back(backend);
+    /// Ready with the socket, and how much of `replay` it took. Sending is how we learn whether a
+    /// socket has connected, which works with no bytes too.
+    pub(super) fn advance(
+        &mut self,
+        ticket: &Ticket,
+        replay: &[u8],
+        now: Instant,
+    ) -> Poll<Result<(Socket, usize), End>> {
+        loop {
+            let Some(mut attempt) = self.current.take() else {
+                let plan = self.tries.next(now).ok_or_else(|| self.failure())?;
+                self.begin(plan, ticket, !replay.is_empty(), now);
+                continue;
+            };
+            match attempt.socket.send(replay) {
+                Ok(Some(sent)) => {
+                    attempt.plan.backend.answered();
+                    self.route.count(|tally| tally.dialled(self.started.elapsed()));
+                    ticket.connection.backend.get_or_init(|| attempt.occupied);
+                    return Poll::Ready(Ok((attempt.socket, sent)));
                 }
-                failure = Some((Outcome::DialFailed, backend.address, error));
+                Ok(None) if now < attempt.plan.ends => {
+                    self.current = Some(attempt);
+                    return Poll::Pending;
+                }
+                Ok(None) => {
+                    self.fail(&attempt.plan.backend, ErrorKind::TimedOut.into(), now);
+                    self.tries.timed_out(attempt.plan);
+                }
+                Err(error) => self.fail(&attempt.plan.backend, error, now),
             }
         }
     }
-    Err(match (failure, &route.spec.unresolved[..]) {
-        (Some((outcome, to, error)), _) => End::because(outcome, format_args!("{to}: {error}")),
-        (None, []) => End::because(Outcome::NoBackend, "the route has no backend"),
-        (None, [name, ..]) => End::because(Outcome::NoBackend, format!("{name} does not resolve")),
-    })
-}
 
-async fn connect(
-    to: SocketAddr,
-    peer_timeout: Duration,
-    deadline: Instant,
-) -> io::Result<TcpStream> {
-    let socket = TcpStream::from_std(sockets::connect(to, peer_timeout)?.into())?;
-    let readiness =
-        tokio::time::timeout_at(deadline.into(), socket.ready(Interest::WRITABLE)).await??;
-    if readiness.is_write_closed() {
-        return Err(socket.take_error()?.unwrap_or(ErrorKind::ConnectionReset.into()));
+    pub(super) fn socket(&mut self) -> Option<&mut Socket> {
+        self.current.as_mut().map(|attempt| &mut attempt.socket)
     }
-    Ok(socket)
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.current.as_ref().map(|attempt| attempt.plan.ends)
+    }
+
+    fn begin(
+        &mut self,
+        plan: Try<Arc<Backend>>,
+        ticket: &Ticket,
+        speaks_first: bool,
+        now: Instant,
+    ) {
+        let (connection, occupied) = (&ticket.connection, plan.backend.occupy());
+        plan.backend.dialling(now);
+        let peer_timeout = ticket.proxy.settings.timeouts.peer;
+        let socket = sockets::connect(plan.backend.address, peer_timeout, speaks_first);
+        let watched = socket.and_then(|socket| {
+            let source = Source::Socket(connection.id, Side::Backend);
+            connection.worker.watcher.watch(&socket, source).map(|()| Socket::dialled(socket))
+        });
+        match watched {
+            Ok(socket) => self.current = Some(Attempt { plan, socket, occupied }),
+            Err(error) => self.fail(&plan.backend, error, now),
+        }
+    }
+
+    fn fail(&mut self, backend: &Backend, error: io::Error, now: Instant) {
+        // A shortage is not the backend's fault, and another address or family may still work.
+        let outcome = if sockets::is_shortage(&error) {
+            Outcome::OutOfResources
+        } else {
+            backend.failed(now);
+            self.route.count(|tally| tally.dial_failures.add(1));
+            Outcome::DialFailed
+        };
+        self.last_failure = Some((outcome, backend.address, error));
+    }
+
+    fn failure(&self) -> End {
+        match (&self.last_failure, &self.route.spec.unresolved[..]) {
+            (Some((outcome, to, error)), _) => {
+                End::because(*outcome, format_args!("{to}: {error}"))
+            }
+            (None, []) => End::because(Outcome::NoBackend, "the route has no backend"),
+            (None, [name, ..]) => {
+                End::because(Outcome::NoBackend, format_args!("{name} does not resolve"))
+            }
+        }
+    }
 }

@@ -1,21 +1,22 @@
 //! Reads what a client sends before it has a route: any PROXY header, then the hello.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
-
-use tokio::net::TcpStream;
+use std::task::Poll;
+use std::time::Instant;
 
 use super::ticket::{End, Ticket};
-use crate::relay::poll_receive;
+use crate::relay::{Socket, Workspace};
 use crate::tally::Outcome;
 use crate::wire::hello::{HelloError, HelloReader, ServerName};
-use crate::wire::proxy_header;
+use crate::wire::proxy_header::{self, canonical};
 
-/// A connection that is not yet relaying. Nothing has gone to a backend, so it can start over
-/// from these fields at any await.
+/// A client that is not yet being relayed. Nothing has gone to a backend, so another process can
+/// start over from the socket and the prelude.
 pub(crate) struct Greeting {
-    pub(crate) client: TcpStream,
+    pub(crate) client: Socket,
     pub(crate) prelude: Prelude,
+    hello: HelloReader,
+    pub(super) deadline: Instant,
 }
 
 pub(crate) struct Prelude {
@@ -44,39 +45,58 @@ pub(crate) enum ProxyHeader {
 }
 
 impl Greeting {
-    /// Returns the server name, or `None` on a port route.
-    pub(super) async fn read(&mut self, ticket: &Ticket) -> Result<Option<ServerName>, End> {
-        let (proxy, connection) = (&ticket.proxy, &ticket.connection);
-        let mut place = None;
-        let deadline = (connection.since + proxy.settings.timeouts.hello).into();
-        let mut hello = HelloReader::default();
+    pub(super) fn new(client: Socket, prelude: Prelude, deadline: Instant) -> Self {
+        Self { client, prelude, hello: HelloReader::default(), deadline }
+    }
 
+    /// Ready with the server name, or with `None` on a port route.
+    pub(super) fn read(
+        &mut self,
+        ticket: &mut Ticket,
+        workspace: &mut Workspace,
+    ) -> Poll<Result<Option<ServerName>, End>> {
         loop {
-            if self.prelude.header == ProxyHeader::Due {
-                self.read_header(ticket)?;
+            if let Poll::Ready(name) = self.parse(ticket)? {
+                ticket.leave_lobby();
+                self.hello = HelloReader::default();
+                return Poll::Ready(Ok(name));
             }
-            match (self.prelude.header, self.prelude.via) {
-                (ProxyHeader::Due, _) => {}
-                (_, Via::Port) => return Ok(None),
-                (_, Via::Name) => {
-                    if let Some(name) = hello.read(&self.prelude.received)? {
-                        return Ok(Some(name));
-                    }
-                }
+            if !self.client.is_readable() {
+                break;
             }
-            let place = place.get_or_insert_with(|| {
-                proxy.lobby.enter(connection, proxy.gate.room_to_wait(&proxy.table.load()))
-            });
-            if !self.prelude.received.is_empty() {
-                let memory = self.prelude.received.capacity() + hello.memory();
-                place.holds(memory, proxy.table.load().limits.hello_memory());
+            match self.client.receive(&mut workspace.buffer) {
+                Ok(None) => break,
+                Ok(Some([])) | Err(_) => return Poll::Ready(Err(self.cut_short())),
+                Ok(Some(bytes)) => self.prelude.received.extend_from_slice(bytes),
             }
-            match tokio::time::timeout_at(deadline, self.receive()).await {
-                Ok(Ok(1..)) => {}
-                Ok(_) if self.prelude.received.is_empty() => return Err(Outcome::Probe.into()),
-                Ok(_) => return Err(self.cut_short()),
-                Err(_) => return Err(self.timed_out()),
-            }
+        }
+        if self.deadline <= workspace.now {
+            return Poll::Ready(Err(self.timed_out()));
+        }
+        ticket.wait_in_lobby(self.prelude.received.capacity() + self.hello.memory());
+        Poll::Pending
+    }
+
+    /// The address that the client connected to.
+    pub(super) fn destination(&self) -> Result<SocketAddr, End> {
+        if let ProxyHeader::Read(destination) = self.prelude.header {
+            return Ok(destination);
+        }
+        let local = self.client.local_address();
+        local.map(canonical).map_err(|error| End::because(Outcome::ClientError, error))
+    }
+
+    fn parse(&mut self, ticket: &Ticket) -> Poll<Result<Option<ServerName>, End>> {
+        if self.prelude.header == ProxyHeader::Due {
+            self.read_header(ticket)?;
+        }
+        match (self.prelude.header, self.prelude.via) {
+            (ProxyHeader::Due, _) => Poll::Pending,
+            (_, Via::Port) => Poll::Ready(Ok(None)),
+            (_, Via::Name) => match self.hello.read(&self.prelude.received)? {
+                None => Poll::Pending,
+                name => Poll::Ready(Ok(name)),
+            },
         }
     }
 
@@ -93,17 +113,9 @@ impl Greeting {
         Ok(())
     }
 
-    fn receive(&mut self) -> impl Future<Output = std::io::Result<usize>> {
-        poll_fn(|cx| {
-            poll_receive(cx, &mut self.client, |bytes| {
-                self.prelude.received.extend_from_slice(bytes);
-                bytes.len()
-            })
-        })
-    }
-
     fn cut_short(&self) -> End {
         let outcome = match self.prelude.header {
+            _ if self.prelude.received.is_empty() => return Outcome::Probe.into(),
             ProxyHeader::Due => Outcome::BadProxyHeader,
             _ => Outcome::BadHello,
         };

@@ -1,29 +1,18 @@
 //! The listening sockets: those of `--listen`, and those that come and go with port routes.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
-use rustix::net::{SocketFlags, acceptfrom_with};
 use socket2::Socket;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
-use super::{Arrival, Prelude, Proxy, ProxyHeader, Session, Via, sockets};
-use crate::logging::Throttle;
-use crate::wire::proxy_header::canonical;
-
-/// Connections accepted before the worker's relays get a turn.
-const ACCEPTS_PER_TURN: usize = 16;
-
-/// The listener stays readable while we have no descriptor for what it holds, so wait.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+use super::doors::Acceptor;
+use super::{Proxy, Via, sockets};
 
 const REBIND_PERIOD: Duration = Duration::from_secs(2);
 
@@ -47,12 +36,6 @@ struct State {
 struct Listener {
     socket: Arc<Socket>,
     acceptor: Option<Acceptor>,
-}
-
-/// Dropping it ends its task.
-struct Acceptor {
-    stop: oneshot::Sender<()>,
-    task: JoinHandle<()>,
 }
 
 impl Listeners {
@@ -97,10 +80,7 @@ impl Listeners {
             state.accepting = false;
             state.bound.values_mut().filter_map(|listener| listener.acceptor.take()).collect()
         };
-        for Acceptor { stop, task } in acceptors {
-            drop(stop);
-            let _ = task.await;
-        }
+        join_all(acceptors.into_iter().map(Acceptor::stop)).await;
     }
 
     pub(crate) async fn close(&self) {
@@ -173,82 +153,9 @@ impl Listeners {
     }
 
     fn start(&self, mut listener: Listener, via: Via) -> io::Result<Listener> {
-        if listener.acceptor.as_ref().is_some_and(|acceptor| !acceptor.task.is_finished()) {
-            return Ok(listener);
+        if !listener.acceptor.as_mut().is_some_and(Acceptor::is_running) {
+            listener.acceptor = Some(Acceptor::start(&self.proxy, &listener.socket, via)?);
         }
-        let address = listener.socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidInput)?;
-        let runtime = &self.proxy.workers.first().runtime;
-        let _on_worker = runtime.enter();
-        // tokio's `TcpListener` would put every accepted socket on this worker, not on its own.
-        #[expect(unsafe_code)]
-        // SAFETY: the `AsyncFd` owns a share of the socket, so the descriptor stays open and the same.
-        let socket = unsafe {
-            AsyncFd::register_with_interest(listener.socket.clone(), Interest::READABLE)
-        }?;
-        let door = Door { proxy: self.proxy.clone(), socket, port: address.port(), via };
-        let (stop, stopped) = oneshot::channel();
-        listener.acceptor =
-            Some(Acceptor { stop, task: runtime.spawn(door.accept_until(stopped)) });
-        tracing::info!(%address, "listening");
         Ok(listener)
-    }
-}
-
-struct Door {
-    proxy: Arc<Proxy>,
-    socket: AsyncFd<Arc<Socket>>,
-    port: u16,
-    via: Via,
-}
-
-impl Door {
-    async fn accept_until(self, stopped: oneshot::Receiver<()>) {
-        tokio::select! {
-            biased;
-            _ = stopped => {}
-            () = self.accept_forever() => {}
-        }
-        // Closing a listener resets what is in its queue, so take that first.
-        let _ = (0..1024).try_for_each(|_| self.accept_one());
-    }
-
-    async fn accept_forever(&self) {
-        let throttle = Throttle::default();
-        while let Ok(mut readable) = self.socket.readable().await {
-            match readable.try_io(|_| (0..ACCEPTS_PER_TURN).try_for_each(|_| self.accept_one())) {
-                Err(_drained) => {}
-                Ok(Err(error)) if error.kind() != ErrorKind::ConnectionAborted => {
-                    self.proxy.ballast.drop_all();
-                    self.proxy.metrics.accept_errors.add(1);
-                    if throttle.admit(Instant::now()).is_some() {
-                        tracing::warn!(port = self.port, %error, "can't accept; pausing");
-                    }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-                Ok(_) => tokio::task::yield_now().await,
-            }
-        }
-    }
-
-    fn accept_one(&self) -> io::Result<()> {
-        self.proxy.ballast.take_up()?;
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let (socket, peer) = acceptfrom_with(&self.socket, flags)?;
-        let client = canonical(peer.ok_or(ErrorKind::ConnectionAborted)?.try_into()?);
-
-        let balancers = &self.proxy.settings.accept_proxy_protocol;
-        let header = match balancers.iter().any(|network| network.contains(&client.ip())) {
-            true => ProxyHeader::Due,
-            false => ProxyHeader::Absent,
-        };
-        let arrival =
-            Arrival { socket: socket.into(), client, port: self.port, since: Instant::now() };
-        Session::greet(
-            &self.proxy,
-            arrival,
-            Prelude { via: self.via, header, received: Vec::new(), was_admitted: false },
-        )?
-        .start();
-        Ok(())
     }
 }

@@ -20,11 +20,27 @@ struct Waiting {
 }
 
 impl Lobby {
-    pub(super) fn enter(&self, connection: &Arc<Connection>, room: usize) -> Place<'_> {
+    pub(super) fn enter(&self, connection: &Arc<Connection>, room: usize) {
         let mut waiting = self.0.lock();
         while waiting.clients.len() >= room && waiting.shed_oldest(Outcome::ShedForCount) {}
         waiting.clients.insert(connection.id, (Arc::clone(connection), 0));
-        Place { lobby: self, id: connection.id }
+    }
+
+    /// Records the memory that a client's unfinished hello takes.
+    pub(super) fn holds(&self, id: ConnectionId, bytes: usize, limit_for_all: usize) {
+        let waiting = &mut *self.0.lock();
+        if let Some((_, held)) = waiting.clients.get_mut(&id) {
+            waiting.bytes = waiting.bytes - *held + bytes;
+            *held = bytes;
+        }
+        while waiting.bytes > limit_for_all && waiting.shed_oldest(Outcome::ShedForMemory) {}
+    }
+
+    pub(super) fn leave(&self, id: ConnectionId) {
+        let mut waiting = self.0.lock();
+        if let Some((_, bytes)) = waiting.clients.remove(&id) {
+            waiting.bytes -= bytes;
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -40,31 +56,5 @@ impl Waiting {
         self.bytes -= bytes;
         connection.order(Order::Abort(outcome));
         true
-    }
-}
-
-pub(super) struct Place<'a> {
-    lobby: &'a Lobby,
-    id: ConnectionId,
-}
-
-impl Place<'_> {
-    /// Records the memory that this client's unfinished hello takes.
-    pub(super) fn holds(&self, bytes: usize, limit_for_all: usize) {
-        let waiting = &mut *self.lobby.0.lock();
-        if let Some((_, held)) = waiting.clients.get_mut(&self.id) {
-            waiting.bytes = waiting.bytes - *held + bytes;
-            *held = bytes;
-        }
-        while waiting.bytes > limit_for_all && waiting.shed_oldest(Outcome::ShedForMemory) {}
-    }
-}
-
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        let mut waiting = self.lobby.0.lock();
-        if let Some((_, bytes)) = waiting.clients.remove(&self.id) {
-            waiting.bytes -= bytes;
-        }
     }
 }

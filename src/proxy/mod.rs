@@ -2,19 +2,24 @@
 
 mod ballast;
 mod dial;
+mod doors;
 mod gate;
 mod greeting;
 mod listeners;
 mod lobby;
+mod opening;
+mod reactor;
 mod registry;
+mod roster;
 mod session;
 mod sockets;
 mod ticket;
+mod watcher;
 mod workers;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::config::Fixed;
 use crate::logging::Throttle;
@@ -84,7 +89,11 @@ impl Proxy {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.commons.pipes.trim();
+            self.workers.tidy(Instant::now());
             mimalloc::collect(false);
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,17 +1,15 @@
 //! The live connections, for those who list, drain or hand them over.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Parked;
+use super::workers::{Errand, Worker};
 use crate::routing::{Backend, Occupied, Route, RouteKey};
 use crate::tally::{Counter, Outcome};
 
@@ -28,7 +26,13 @@ struct Entries {
 }
 
 impl Registry {
-    pub(super) fn insert(&self, client: SocketAddr, port: u16, since: Instant) -> Arc<Connection> {
+    pub(super) fn insert(
+        &self,
+        worker: Arc<Worker>,
+        client: SocketAddr,
+        port: u16,
+        since: Instant,
+    ) -> Arc<Connection> {
         let mut entries = self.0.lock();
         let id = entries.next_id;
         let connection = Arc::new(Connection {
@@ -40,8 +44,8 @@ impl Registry {
             backend: OnceLock::new(),
             to_backend: Counter::new(),
             to_client: Counter::new(),
-            check_mailbox: AtomicBool::new(false),
-            mailbox: Mutex::default(),
+            worker,
+            mailbox: Mutex::new(Mailbox::Open(Vec::new())),
         });
         entries.next_id += 1;
         entries.live.insert(id, Arc::clone(&connection));
@@ -51,7 +55,7 @@ impl Registry {
     pub(super) fn remove(&self, connection: &Connection) {
         self.0.lock().live.remove(&connection.id);
         // Whoever awaits the answer to an order learns from this that none will come.
-        *connection.mailbox.lock() = Mailbox { closed: true, ..Mailbox::default() };
+        *connection.mailbox.lock() = Mailbox::Closed;
     }
 
     pub(crate) fn get(&self, id: ConnectionId) -> Option<Arc<Connection>> {
@@ -84,7 +88,8 @@ pub(crate) struct Connection {
     pub(super) backend: OnceLock<Occupied>,
     pub(crate) to_backend: Counter,
     pub(crate) to_client: Counter,
-    check_mailbox: AtomicBool,
+    pub(super) worker: Arc<Worker>,
+    /// Orders wait here while the session is on its way to its worker, or parked.
     mailbox: Mutex<Mailbox>,
 }
 
@@ -120,29 +125,17 @@ impl Connection {
     }
 
     pub(crate) fn order(&self, order: Order) {
-        let mut mailbox = self.mailbox.lock();
-        if !mailbox.closed {
-            mailbox.orders.push(order);
-            self.check_mailbox.store(true, Ordering::Release);
-            if let Some(session) = &mailbox.session {
-                session.wake_by_ref();
-            }
+        if let Mailbox::Open(orders) = &mut *self.mailbox.lock() {
+            orders.push(order);
+            self.worker.send(Errand::Obey(self.id));
         }
     }
 
-    /// This is polled with every message relayed, so it takes the lock only at first, to leave its
-    /// waker, and when there is an order. It must stay in the task that first polls it.
-    pub(super) fn next_order(&self) -> impl Future<Output = Order> {
-        self.check_mailbox.store(true, Ordering::Release);
-        poll_fn(|cx| {
-            if !self.check_mailbox.load(Ordering::Acquire) {
-                return Poll::Pending;
-            }
-            let mut mailbox = self.mailbox.lock();
-            self.check_mailbox.store(false, Ordering::Release);
-            mailbox.session = Some(cx.waker().clone());
-            mailbox.orders.pop().map_or(Poll::Pending, Poll::Ready)
-        })
+    pub(super) fn next_order(&self) -> Option<Order> {
+        match &mut *self.mailbox.lock() {
+            Mailbox::Open(orders) => orders.pop(),
+            Mailbox::Closed => None,
+        }
     }
 }
 
@@ -162,9 +155,7 @@ pub(crate) enum Order {
     Park(oneshot::Sender<Parked>),
 }
 
-#[derive(Default)]
-struct Mailbox {
-    orders: Vec<Order>,
-    session: Option<Waker>,
-    closed: bool,
+enum Mailbox {
+    Open(Vec<Order>),
+    Closed,
 }

@@ -31,9 +31,17 @@ pub(crate) fn listen(address: SocketAddr, only_v6: bool) -> io::Result<Socket> {
 }
 
 /// Starts to connect; the socket turns writable when that has ended either way.
-pub(super) fn connect(address: SocketAddr, peer_timeout: Duration) -> io::Result<Socket> {
+pub(super) fn connect(
+    address: SocketAddr,
+    peer_timeout: Duration,
+    speaks_first: bool,
+) -> io::Result<Socket> {
     let socket = stream(address)?;
     tune(&socket, peer_timeout)?;
+    if speaks_first {
+        // The handshake's last ACK then goes with the first bytes, which saves a packet.
+        socket.set_tcp_quickack(false)?;
+    }
     match socket.connect(&address.into()) {
         Err(error) if errno(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),

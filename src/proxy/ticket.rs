@@ -6,17 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::workers::Worker;
 use super::{Connection, Proxy};
 use crate::relay::{Ending, Side};
 use crate::tally::Outcome;
 
 pub(super) struct Ticket {
     pub(super) proxy: Arc<Proxy>,
-    pub(super) worker: Arc<Worker>,
     pub(super) connection: Arc<Connection>,
     /// Whether it holds a seat at the gate.
     pub(super) seated: bool,
+    is_in_lobby: bool,
     outcome: Outcome,
 }
 
@@ -31,10 +30,10 @@ impl Ticket {
         let worker = Arc::clone(proxy.workers.least_loaded());
         worker.connections.fetch_add(1, Relaxed);
         Self {
-            connection: proxy.registry.insert(client, port, since),
+            connection: proxy.registry.insert(worker, client, port, since),
             proxy: Arc::clone(proxy),
-            worker,
             seated: false,
+            is_in_lobby: false,
             // Only a panic drops a ticket without calling `end`.
             outcome: Outcome::Panicked,
         }
@@ -46,8 +45,25 @@ impl Ticket {
         self.log(cause.as_deref());
     }
 
-    pub(super) fn count_bytes(&self, reached: Side, bytes: u64) {
-        let connection = &self.connection;
+    /// `memory` is what its unfinished hello takes.
+    pub(super) fn wait_in_lobby(&mut self, memory: usize) {
+        let (proxy, table) = (&self.proxy, self.proxy.table.load());
+        if !std::mem::replace(&mut self.is_in_lobby, true) {
+            proxy.lobby.enter(&self.connection, proxy.gate.room_to_wait(&table));
+        }
+        if memory > 0 {
+            proxy.lobby.holds(self.connection.id, memory, table.limits.hello_memory());
+        }
+    }
+
+    pub(super) fn leave_lobby(&mut self) {
+        if std::mem::take(&mut self.is_in_lobby) {
+            self.proxy.lobby.leave(self.connection.id);
+        }
+    }
+
+    pub(super) fn count_bytes(&self, reached: Side, bytes: usize) {
+        let (connection, bytes) = (&self.connection, bytes as u64);
         let Some(route) = connection.route() else {
             return;
         };
@@ -98,6 +114,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        self.leave_lobby();
         let (proxy, connection) = (&self.proxy, &self.connection);
         match connection.route().filter(|_| !self.outcome.needs_no_route()) {
             Some(route) => route.count(|tally| tally.ended(self.outcome).add(1)),
@@ -106,7 +123,7 @@ impl Drop for Ticket {
         if let Some(route) = connection.route().filter(|_| self.seated) {
             proxy.gate.release(route, connection.client().ip());
         }
-        self.worker.connections.fetch_sub(1, Relaxed);
+        connection.worker.connections.fetch_sub(1, Relaxed);
         proxy.registry.remove(connection);
     }
 }

@@ -1,4 +1,4 @@
-//! Relay threads, each with a runtime of its own. A connection stays on one for life, so its
+//! The relay threads, as other threads see them. A connection stays on one for life, so its
 //! wake-ups never cross threads.
 
 use std::io;
@@ -9,11 +9,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::runtime::{Builder, Handle};
 
-/// Beside proving life, the beat is always the runtime's nearest timer. Setting a later one, as
-/// every connection does, then costs no system call to wake the poller.
-const HEARTBEAT: Duration = Duration::from_secs(1);
+use super::doors::{Door, DoorId};
+use super::watcher::{Source, Watcher};
+use super::{ConnectionId, Session, reactor};
 
 /// Long enough for a throttled or swapped-out process, since a failed liveness probe cuts
 /// every connection.
@@ -22,9 +21,28 @@ const PRESUMED_DEAD: Duration = Duration::from_secs(10);
 pub(crate) struct Workers(Vec<Arc<Worker>>);
 
 pub(super) struct Worker {
-    pub(super) runtime: Handle,
+    pub(super) watcher: Watcher,
     pub(super) connections: AtomicUsize,
-    last_beat: Mutex<Instant>,
+    inbox: Mutex<Inbox>,
+    waker: mio::Waker,
+}
+
+/// Its length is bounded by the connections and listeners that its errands concern.
+#[derive(Default)]
+struct Inbox {
+    errands: Vec<Errand>,
+    is_asleep: bool,
+    /// When it was asked to tidy, if it has yet to look. This is how it proves its life.
+    unanswered_since: Option<Instant>,
+}
+
+pub(super) enum Errand {
+    Run(Box<Session>),
+    /// This connection has an order.
+    Obey(ConnectionId),
+    Open(Box<Door>),
+    Shut(DoorId),
+    Tidy,
 }
 
 impl Workers {
@@ -38,7 +56,7 @@ impl Workers {
     }
 
     /// The one that also accepts.
-    pub(super) fn first(&self) -> &Worker {
+    pub(super) fn first(&self) -> &Arc<Worker> {
         &self.0[0]
     }
 
@@ -51,32 +69,67 @@ impl Workers {
         self.0.iter().map(|worker| worker.connections.load(Relaxed))
     }
 
+    pub(super) fn tidy(&self, now: Instant) {
+        for worker in &self.0 {
+            let mut inbox = worker.inbox.lock();
+            if inbox.unanswered_since.is_none() {
+                inbox.unanswered_since = Some(now);
+                drop(inbox);
+                worker.send(Errand::Tidy);
+            }
+        }
+    }
+
     /// The number of a worker that has died or is stuck.
     pub(crate) fn dead(&self, now: Instant) -> Option<usize> {
-        self.0.iter().position(|worker| *worker.last_beat.lock() + PRESUMED_DEAD < now)
+        let is_overdue = |asked| asked + PRESUMED_DEAD < now;
+        self.0
+            .iter()
+            .position(|worker| worker.inbox.lock().unanswered_since.is_some_and(is_overdue))
     }
 }
 
 impl Worker {
     fn start(number: usize) -> io::Result<Arc<Self>> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let poll = mio::Poll::new()?;
         let worker = Arc::new(Self {
-            runtime: runtime.handle().clone(),
+            watcher: Watcher(poll.registry().try_clone()?),
             connections: AtomicUsize::new(0),
-            last_beat: Mutex::new(Instant::now()),
+            inbox: Mutex::default(),
+            waker: mio::Waker::new(poll.registry(), Source::Inbox.into())?,
         });
-        let alive = Arc::downgrade(&worker);
-        thread::Builder::new().name(format!("relay-{number}")).spawn(move || {
-            runtime.block_on(async {
-                while let Some(worker) = alive.upgrade() {
-                    *worker.last_beat.lock() = Instant::now();
-                    drop(worker);
-                    // The allocator returns a thread's free pages only when that thread calls on it.
-                    mimalloc::collect(false);
-                    tokio::time::sleep(HEARTBEAT).await;
-                }
-            });
-        })?;
+        let own = Arc::clone(&worker);
+        let thread = thread::Builder::new().name(format!("relay-{number}"));
+        thread.spawn(move || reactor::run(&own, poll))?;
         Ok(worker)
+    }
+
+    /// Costs no system call if the worker is awake, as it is when it sends to itself.
+    pub(super) fn send(&self, errand: Errand) {
+        let mut inbox = self.inbox.lock();
+        inbox.errands.push(errand);
+        let was_asleep = std::mem::take(&mut inbox.is_asleep);
+        drop(inbox);
+        if was_asleep {
+            self.waker.wake().expect("an eventfd takes any write");
+        }
+    }
+
+    /// For the worker itself. `sleep` is told whether errands wait, and is woken by any that come.
+    pub(super) fn rest<T>(&self, sleep: impl FnOnce(bool) -> T) -> T {
+        let mut inbox = self.inbox.lock();
+        let has_errands = !inbox.errands.is_empty();
+        inbox.is_asleep = !has_errands;
+        drop(inbox);
+        let result = sleep(has_errands);
+        self.inbox.lock().is_asleep = false;
+        result
+    }
+
+    /// For the worker itself. `errands` is empty, and lends its allocation to the inbox.
+    pub(super) fn collect(&self, errands: &mut Vec<Errand>) {
+        let mut inbox = self.inbox.lock();
+        std::mem::swap(&mut inbox.errands, errands);
+        inbox.unanswered_since = None;
     }
 }

@@ -1,38 +1,14 @@
 //! One direction of a relay.
 
-use std::cell::RefCell;
-use std::io::{self, ErrorKind::WouldBlock};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-
-use tokio::io::{AsyncRead, Interest, ReadBuf};
-use tokio::net::TcpStream;
+use std::io;
 
 use super::pipe::{Pipe, Pipes};
-use super::socket::send;
+use super::socket::Socket;
 
 /// A read that fills this turns its flow over to splice. Below it, one `recv` and one `send` cost
 /// less than two splices and the third that finds the socket empty. It also bounds what a stalled
 /// reader leaves in our memory.
-const COPY_SIZE: usize = 32 * 1024;
-
-thread_local! {
-    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; COPY_SIZE].into());
-}
-
-/// Reads what `socket` has into the thread's buffer and lends it to `take`. Empty means the end.
-pub(crate) fn poll_receive<T>(
-    cx: &mut Context<'_>,
-    socket: &mut TcpStream,
-    take: impl FnOnce(&[u8]) -> T,
-) -> Poll<io::Result<T>> {
-    SCRATCH.with_borrow_mut(|scratch| {
-        let mut buffer = ReadBuf::new(scratch);
-        // tokio takes a short read for a drained socket, which saves the call that would say so.
-        ready!(Pin::new(socket).poll_read(cx, &mut buffer))?;
-        Poll::Ready(Ok(take(buffer.filled())))
-    })
-}
+pub(super) const COPY_SIZE: usize = 32 * 1024;
 
 pub(super) struct Flow {
     pub(super) state: FlowState,
@@ -60,7 +36,6 @@ enum Pending {
 pub(super) enum Step {
     /// This many bytes reached the sink.
     Moved(usize),
-    Discarded,
     SourceEnded(io::Result<()>),
     SinkFailed(io::Error),
 }
@@ -93,26 +68,34 @@ impl Flow {
 
     /// Nothing is read while anything is pending. That is the back-pressure, and it is why a FIN
     /// can't overtake a byte.
-    pub(super) fn poll_step(
+    pub(super) fn can_step(&self, source: &Socket, sink: &Socket) -> bool {
+        match self.state {
+            FlowState::Open if self.has_pending() => sink.is_writable(),
+            FlowState::Open | FlowState::Discarding => source.is_readable(),
+            FlowState::Finished => false,
+        }
+    }
+
+    pub(super) fn step(
         &mut self,
-        cx: &mut Context<'_>,
-        source: &mut TcpStream,
-        sink: &TcpStream,
+        source: &mut Socket,
+        sink: &mut Socket,
+        buffer: &mut [u8],
         pipes: &Pipes,
-    ) -> Poll<Step> {
-        let step = ready!(match self.state {
-            FlowState::Finished => Poll::Pending,
-            FlowState::Discarding => poll_discard(cx, source),
-            FlowState::Open if self.has_pending() => self.poll_flush(cx, sink, pipes),
-            FlowState::Open if self.bulk => self.poll_splice(cx, source, sink, pipes),
-            FlowState::Open => self.poll_copy(cx, source, sink),
-        });
+    ) -> Step {
+        let step = if let Some(pending) = self.pending.take() {
+            self.flush(pending, sink, pipes)
+        } else if let Some(pipe) = self.bulk.then(|| pipes.borrow()).flatten() {
+            self.splice(source, sink, pipe, pipes)
+        } else {
+            self.copy(source, sink, buffer)
+        };
         match step {
-            Step::Moved(_) | Step::Discarded => {}
-            Step::SourceEnded(_) => self.state = FlowState::Finished,
+            Step::Moved(_) => {}
+            Step::SourceEnded(_) => *self = Self::new(FlowState::Finished, Vec::new()),
             Step::SinkFailed(_) => self.discard(),
         }
-        Poll::Ready(step)
+        step
     }
 
     pub(super) fn discard(&mut self) {
@@ -121,70 +104,58 @@ impl Flow {
         }
     }
 
-    fn poll_copy(
-        &mut self,
-        cx: &mut Context<'_>,
-        source: &mut TcpStream,
-        sink: &TcpStream,
-    ) -> Poll<Step> {
-        let step = ready!(poll_receive(cx, source, |bytes| {
-            if bytes.is_empty() {
-                return Step::SourceEnded(Ok(()));
+    fn copy(&mut self, source: &mut Socket, sink: &mut Socket, buffer: &mut [u8]) -> Step {
+        match source.receive(buffer) {
+            Err(error) => Step::SourceEnded(Err(error)),
+            Ok(Some([])) => Step::SourceEnded(Ok(())),
+            Ok(Some(bytes)) if self.state == FlowState::Open => {
+                self.bulk = bytes.len() == COPY_SIZE;
+                let step = Step::after(sink.send(bytes));
+                if let Step::Moved(sent) = step {
+                    self.pending = Pending::copied(bytes[sent..].to_vec());
+                }
+                step
             }
-            self.bulk = bytes.len() == COPY_SIZE;
-            Step::after(send(sink, bytes), |sent| {
-                self.pending = Pending::copied(bytes[sent..].to_vec());
-            })
-        }));
-        Poll::Ready(step.unwrap_or_else(|error| Step::SourceEnded(Err(error))))
+            Ok(_) => Step::Moved(0),
+        }
     }
 
-    fn poll_splice(
+    fn splice(
         &mut self,
-        cx: &mut Context<'_>,
-        source: &mut TcpStream,
-        sink: &TcpStream,
+        source: &mut Socket,
+        sink: &mut Socket,
+        mut pipe: Pipe,
         pipes: &Pipes,
-    ) -> Poll<Step> {
-        if let Err(error) = ready!(source.poll_read_ready(cx)) {
-            return Poll::Ready(Step::SourceEnded(Err(error)));
-        }
-        let Some(mut pipe) = pipes.borrow() else {
-            return self.poll_copy(cx, source, sink);
-        };
-        let step = match source.try_io(Interest::READABLE, || pipe.fill(&*source)) {
-            Err(error) if error.kind() == WouldBlock => Step::Moved(0),
+    ) -> Step {
+        let step = match pipe.fill(source) {
             Err(error) => Step::SourceEnded(Err(error)),
-            Ok(0) => Step::SourceEnded(Ok(())),
-            Ok(filled) => {
+            Ok(None) => Step::Moved(0),
+            Ok(Some(0)) => Step::SourceEnded(Ok(())),
+            Ok(Some(filled)) => {
                 self.bulk = filled >= COPY_SIZE;
-                Step::after(pipe.empty_into(sink), drop)
+                Step::after(pipe.empty_into(sink))
             }
         };
         match pipe.is_empty() {
             true => pipes.give_back(pipe),
             false => self.pending = Some(Box::new(Pending::Piped(pipe))),
         }
-        Poll::Ready(step)
+        step
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>, sink: &TcpStream, pipes: &Pipes) -> Poll<Step> {
-        if let Err(error) = ready!(sink.poll_write_ready(cx)) {
-            return Poll::Ready(Step::SinkFailed(error));
-        }
-        let sent = sink.try_io(Interest::WRITABLE, || match self.pending.as_deref_mut() {
-            None => Ok(0),
-            Some(Pending::Piped(pipe)) => pipe.empty_into(sink),
-            Some(Pending::Copied { bytes, sent }) => {
-                send(sink, &bytes[*sent..]).inspect(|length| *sent += length)
+    fn flush(&mut self, mut pending: Box<Pending>, sink: &mut Socket, pipes: &Pipes) -> Step {
+        let step = Step::after(match &mut *pending {
+            Pending::Piped(pipe) => pipe.empty_into(sink),
+            Pending::Copied { bytes, sent } => {
+                sink.send(&bytes[*sent..]).inspect(|length| *sent += length.unwrap_or(0))
             }
         });
-        if let Some(done) = self.pending.take_if(|pending| pending.is_empty())
-            && let Pending::Piped(pipe) = *done
-        {
+        if !pending.is_empty() {
+            self.pending = Some(pending);
+        } else if let Pending::Piped(pipe) = *pending {
             pipes.give_back(pipe);
         }
-        Poll::Ready(Step::after(sent, drop))
+        step
     }
 }
 
@@ -203,20 +174,7 @@ impl Pending {
 
 impl Step {
     /// The step that a write amounts to. A full sink took nothing, which is no failure.
-    fn after(write: io::Result<usize>, keep_rest: impl FnOnce(usize)) -> Self {
-        let sent = match write {
-            Ok(sent) => sent,
-            Err(error) if error.kind() == WouldBlock => 0,
-            Err(error) => return Self::SinkFailed(error),
-        };
-        keep_rest(sent);
-        Self::Moved(sent)
+    fn after(write: io::Result<Option<usize>>) -> Self {
+        write.map_or_else(Self::SinkFailed, |sent| Self::Moved(sent.unwrap_or(0)))
     }
-}
-
-fn poll_discard(cx: &mut Context<'_>, source: &mut TcpStream) -> Poll<Step> {
-    poll_receive(cx, source, <[u8]>::is_empty).map(|ended| match ended {
-        Ok(false) => Step::Discarded,
-        ended => Step::SourceEnded(ended.map(drop)),
-    })
 }

@@ -4,46 +4,35 @@ mod flow;
 mod pipe;
 mod socket;
 
-use std::cell::Cell;
-use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
-use std::pin::Pin;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::net::TcpStream;
-use tokio::time::{Instant, Sleep};
-
-use flow::{Flow, Step};
-pub(crate) use flow::{FlowState, poll_receive};
+pub(crate) use flow::FlowState;
+use flow::{COPY_SIZE, Flow, Step};
 pub(crate) use pipe::Pipes;
-use socket::{has_undelivered_bytes, shut};
+pub(crate) use socket::Socket;
 
 /// With nothing left to deliver, how long a peer gets to answer our FIN with its own.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// A stream keeps others waiting for this many pipefuls. Yielding after each costs it a fifth more.
-const STEPS_PER_TURN: usize = 4;
+/// A stream keeps others waiting for this many pipefuls. Yielding after each costs it more CPU.
+const STEPS_PER_TURN: usize = 8;
 
-/// After any request or answer on a thread, its streams pay that fifth for this many turns.
-const COURTEOUS_TURNS: u32 = 1024;
+/// For this long after any request or answer on a thread, its streams yield after each.
+const COURTESY: Duration = Duration::from_millis(100);
 
-thread_local! {
-    static COURTESY: Cell<u32> = const { Cell::new(0) };
-}
-
-/// All of a relay's state is in its fields, so `run` may be dropped at any await and called again,
-/// in this process or, through `snapshot`, in another.
+/// It never waits. Its owner passes on its sockets' events, and calls `advance` after each, at its
+/// `deadline`, and for as long as it `has_more`. Through `snapshot`, another process can go on.
 pub(crate) struct Relay {
     /// This and `flows` are indexed by `Side`; a flow is listed under the side that it reads.
-    sockets: [TcpStream; 2],
+    sockets: [Socket; 2],
     flows: [Flow; 2],
     spoke_last: Side,
     /// The first thing that began to end the connection.
     ending: Option<Ending>,
-    silence: Option<Pin<Box<Sleep>>>,
-    close_by: Option<Pin<Box<Sleep>>>,
+    may_be_silent_until: Option<Instant>,
+    close_by: Option<Instant>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -67,6 +56,20 @@ pub(crate) struct Commons {
     pub(crate) idle_timeout: Option<Duration>,
 }
 
+/// What the relays of one thread share.
+pub(crate) struct Workspace {
+    /// Read once for each batch of events.
+    pub(crate) now: Instant,
+    pub(crate) buffer: Box<[u8]>,
+    courteous_until: Instant,
+}
+
+impl Workspace {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { now, buffer: vec![0; COPY_SIZE].into(), courteous_until: now }
+    }
+}
+
 /// A relay without its sockets.
 pub(crate) struct Snapshot {
     pub(crate) from_client: (FlowState, Vec<u8>),
@@ -75,8 +78,8 @@ pub(crate) struct Snapshot {
 }
 
 impl Relay {
-    /// `opening` goes to the backend first, in one write if the socket has room.
-    pub(crate) fn new(client: TcpStream, backend: TcpStream, opening: Vec<u8>) -> Self {
+    /// `opening` goes to the backend first.
+    pub(crate) fn new(client: Socket, backend: Socket, opening: Vec<u8>) -> Self {
         let snapshot = Snapshot {
             from_client: (FlowState::Open, opening),
             from_backend: (FlowState::Open, Vec::new()),
@@ -85,7 +88,7 @@ impl Relay {
         Self::restore(client, backend, snapshot)
     }
 
-    pub(crate) fn restore(client: TcpStream, backend: TcpStream, snapshot: Snapshot) -> Self {
+    pub(crate) fn restore(client: Socket, backend: Socket, snapshot: Snapshot) -> Self {
         let flows = [snapshot.from_client, snapshot.from_backend];
         let flows = flows.map(|(state, pending)| Flow::new(state, pending));
         let closed =
@@ -95,7 +98,7 @@ impl Relay {
             flows,
             spoke_last: snapshot.spoke_last,
             ending: closed.map(Ending::Closed),
-            silence: None,
+            may_be_silent_until: None,
             close_by: None,
         }
     }
@@ -111,93 +114,92 @@ impl Relay {
     }
 
     /// The client's, then the backend's.
-    pub(crate) fn sockets(&self) -> &[TcpStream; 2] {
+    pub(crate) fn sockets(&self) -> &[Socket; 2] {
         &self.sockets
     }
 
-    /// Asks `run` to close at the next quiet moment, or after `patience` if none comes.
-    pub(crate) fn close_when_quiet(&mut self, patience: Duration) {
-        self.close_by.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
+    pub(crate) fn socket(&mut self, side: Side) -> &mut Socket {
+        &mut self.sockets[side as usize]
     }
 
-    /// Relays until both directions have ended. `count` is told of bytes as they reach a side.
-    pub(crate) async fn run(&mut self, commons: &Commons, count: impl Fn(Side, u64)) -> Ending {
-        loop {
-            if let Some(ending) = poll_fn(|cx| self.poll_turn(cx, commons, &count)).await {
-                return ending;
-            }
-            // Unlike a plain wake-up, this lets the worker look for newly ready sockets first.
-            tokio::task::yield_now().await;
-        }
+    /// Asks `advance` to close at the next quiet moment, or at `latest` if none comes.
+    pub(crate) fn close_when_quiet(&mut self, latest: Instant) {
+        self.close_by.get_or_insert(latest);
     }
 
-    /// Ready with `None` when the turn is used up and there is more to do.
-    fn poll_turn(
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.flows.iter().any(Flow::is_streaming)
+    }
+
+    /// Whether its turn ended with work left, of which no event will tell.
+    pub(crate) fn has_more(&self) -> bool {
+        let ([client, backend], [from_client, from_backend]) = (&self.sockets, &self.flows);
+        from_client.can_step(client, backend) || from_backend.can_step(backend, client)
+    }
+
+    /// An open relay with no idle timeout has none.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.close_by.into_iter().chain(self.may_be_silent_until).min()
+    }
+
+    /// Takes one turn, and says if the relay has ended. `count` is told of bytes as they reach a side.
+    pub(crate) fn advance(
         &mut self,
-        cx: &mut Context<'_>,
         commons: &Commons,
-        count: &impl Fn(Side, u64),
-    ) -> Poll<Option<Ending>> {
-        let mut turn = Turn::default();
+        workspace: &mut Workspace,
+        count: impl Fn(Side, usize),
+    ) -> Option<Ending> {
+        let mut has_changed = false;
         for source in Side::BOTH {
-            self.advance(cx, source, &commons.pipes, count, &mut turn);
+            has_changed |= self.advance_flow(source, &commons.pipes, workspace, &count);
         }
-        if self.poll_close_due(cx, &turn) {
+        if self.close_by.is_some_and(|latest| latest <= workspace.now || self.is_quiet()) {
             self.close();
-            turn = Turn { changed: true, unfinished: true };
+            has_changed = true;
         }
-        let finished = self.flows.iter().all(|flow| flow.state == FlowState::Finished);
-        if finished || self.poll_silence(cx, commons, turn.changed).is_ready() {
-            return Poll::Ready(Some(self.ending.unwrap_or(Ending::Idle)));
+        if has_changed {
+            self.may_be_silent_until = None;
         }
-        if turn.unfinished { Poll::Ready(None) } else { Poll::Pending }
+        let is_finished = self.flows.iter().all(|flow| flow.state == FlowState::Finished);
+        (is_finished || self.is_silent_too_long(commons, workspace.now))
+            .then(|| self.ending.unwrap_or(Ending::Idle))
     }
 
-    fn advance(
+    /// Returns whether bytes were delivered, or the flow changed its state.
+    fn advance_flow(
         &mut self,
-        cx: &mut Context<'_>,
         source: Side,
         pipes: &Pipes,
-        count: &impl Fn(Side, u64),
-        turn: &mut Turn,
-    ) {
-        let sink = source.other();
+        workspace: &mut Workspace,
+        count: &impl Fn(Side, usize),
+    ) -> bool {
+        let (sink, mut has_changed) = (source.other(), false);
         for _ in 0..STEPS_PER_TURN {
-            let [client, backend] = &mut self.sockets;
+            let ([client, backend], flow) = (&mut self.sockets, &mut self.flows[source as usize]);
             let (from, to) =
                 if source == Side::Client { (client, backend) } else { (backend, client) };
-            let Poll::Ready(step) = self.flows[source as usize].poll_step(cx, from, to, pipes)
-            else {
-                return;
-            };
-            match step {
-                Step::Moved(0) | Step::Discarded => {}
+            if !flow.can_step(from, to) {
+                break;
+            }
+            match flow.step(from, to, &mut workspace.buffer, pipes) {
+                Step::Moved(0) => continue,
                 Step::Moved(sent) => {
-                    count(sink, sent as u64);
-                    turn.changed = true;
+                    count(sink, sent);
                     if std::mem::replace(&mut self.spoke_last, source) != source {
-                        COURTESY.set(COURTEOUS_TURNS);
+                        workspace.courteous_until = workspace.now + COURTESY;
                     }
-                    if self.flows[source as usize].is_streaming() && COURTESY.get() > 0 {
-                        COURTESY.set(COURTESY.get() - 1);
-                        break;
+                    if flow.is_streaming() && workspace.now < workspace.courteous_until {
+                        return true;
                     }
                 }
                 Step::SinkFailed(error) => {
                     self.ending.get_or_insert(Ending::Failed(sink, error.kind()));
-                    turn.changed = true;
                 }
-                Step::SourceEnded(result) => {
-                    self.source_ended(source, result);
-                    turn.changed = true;
-                    // The other flow may have been waiting on the socket that just failed.
-                    if self.flows[sink as usize].state == FlowState::Discarding {
-                        break;
-                    }
-                }
+                Step::SourceEnded(result) => self.source_ended(source, result),
             }
+            has_changed = true;
         }
-        turn.unfinished = true;
+        has_changed
     }
 
     fn source_ended(&mut self, source: Side, result: io::Result<()>) {
@@ -211,17 +213,14 @@ impl Relay {
         }
         // When both flows are finished, dropping the socket sends the FIN.
         if self.flows[sink].state != FlowState::Finished {
-            shut(&self.sockets[sink], Shutdown::Write);
+            self.sockets[sink].shut(Shutdown::Write);
         }
     }
 
-    /// Quiet is a guess that no request is in flight: nothing pending, and the backend spoke last.
-    fn poll_close_due(&mut self, cx: &mut Context<'_>, turn: &Turn) -> bool {
-        let Some(close_by) = &mut self.close_by else {
-            return false;
-        };
-        let busy = turn.unfinished || self.flows.iter().any(Flow::has_pending);
-        (!busy && self.spoke_last == Side::Backend) || close_by.as_mut().poll(cx).is_ready()
+    /// A guess that no request is in flight: nothing pending, and the backend spoke last.
+    fn is_quiet(&self) -> bool {
+        let is_busy = self.has_more() || self.flows.iter().any(Flow::has_pending);
+        !is_busy && self.spoke_last == Side::Backend
     }
 
     /// Shutting the backend's socket both ways leaves what it has already sent to be read, and
@@ -230,46 +229,31 @@ impl Relay {
         self.close_by = None;
         self.ending.get_or_insert(Ending::Drained);
         self.flows[Side::Client as usize].discard();
-        shut(&self.sockets[Side::Backend as usize], Shutdown::Both);
+        self.socket(Side::Backend).shut(Shutdown::Both);
     }
 
-    /// Ready when nothing has moved for as long as the relay's state allows. An open relay with no
-    /// idle timeout has no timer, and never reads the clock.
-    fn poll_silence(&mut self, cx: &mut Context<'_>, commons: &Commons, restart: bool) -> Poll<()> {
+    /// Whether nothing has moved for as long as the relay's state allows.
+    fn is_silent_too_long(&mut self, commons: &Commons, now: Instant) -> bool {
         let allowed = match self.flows.each_ref().map(|flow| flow.state == FlowState::Open) {
             [true, true] => commons.idle_timeout,
             [false, false] => Some(LINGER),
             _ => Some(commons.half_close_timeout),
         };
         let Some(allowed) = allowed else {
-            return Poll::Pending;
+            return false;
         };
-        let silence = self.silence.get_or_insert_with(|| Box::pin(tokio::time::sleep(allowed)));
-        if restart {
-            silence.as_mut().reset(Instant::now() + allowed);
+        if now < *self.may_be_silent_until.get_or_insert(now + allowed) {
+            return false;
         }
-        while silence.as_mut().poll(cx).is_ready() {
-            // Once we close, the peer's next byte would draw a reset and destroy what the kernel
-            // has yet to deliver. The user timeout bounds this wait.
-            if !self.sockets.iter().any(has_undelivered_bytes) {
-                return Poll::Ready(());
-            }
-            silence.as_mut().reset(Instant::now() + LINGER);
-        }
-        Poll::Pending
+        // Once we close, the peer's next byte would draw a reset and destroy what the kernel has
+        // yet to deliver. The user timeout bounds this wait.
+        self.may_be_silent_until = Some(now + LINGER);
+        !self.sockets.iter().any(Socket::has_undelivered_bytes)
     }
 }
 
-#[derive(Default)]
-struct Turn {
-    /// Bytes were delivered, or a flow changed its state.
-    changed: bool,
-    /// A flow stopped without waiting on a socket, so nothing would wake it.
-    unfinished: bool,
-}
-
 impl Side {
-    const BOTH: [Self; 2] = [Self::Client, Self::Backend];
+    pub(crate) const BOTH: [Self; 2] = [Self::Client, Self::Backend];
 
     fn other(self) -> Self {
         match self {

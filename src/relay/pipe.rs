@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::socket::Socket;
 use crate::tally::Counter;
 
-/// A smaller pipe costs a stream more CPU, and a larger one measures no better.
-const PIPE_SIZE: usize = 512 * 1024;
+/// The most that the kernel usually allows. Half of it costs a stream a third more CPU.
+const PIPE_SIZE: usize = 1 << 20;
 
 /// The kernel's default. A user over its pipe quota gets less, and then copying is cheaper.
 const USEFUL_SIZE: usize = 64 * 1024;
@@ -91,15 +92,16 @@ impl Pipe {
 
     /// Only an empty pipe is filled. `WouldBlock` could otherwise mean that the pipe has no free
     /// slot, and taking that for a drained socket would strand the rest of a response.
-    pub(super) fn fill(&mut self, socket: impl AsFd) -> io::Result<usize> {
+    pub(super) fn fill(&mut self, source: &mut Socket) -> io::Result<Option<usize>> {
         debug_assert!(self.is_empty());
-        self.held = splice(socket, &self.writer, PIPE_SIZE)?;
-        Ok(self.held)
+        let filled = source.read_with(|source| splice(source, &self.writer, PIPE_SIZE))?;
+        self.held = filled.unwrap_or(0);
+        Ok(filled)
     }
 
-    pub(super) fn empty_into(&mut self, socket: impl AsFd) -> io::Result<usize> {
-        let moved = splice(&self.reader, socket, self.held)?;
-        self.held -= moved;
+    pub(super) fn empty_into(&mut self, sink: &mut Socket) -> io::Result<Option<usize>> {
+        let moved = sink.write_with(|sink| splice(&self.reader, sink, self.held))?;
+        self.held -= moved.unwrap_or(0);
         Ok(moved)
     }
 
@@ -112,6 +114,6 @@ impl Pipe {
 }
 
 /// Never with `SpliceFlags::MORE`, which corks the socket for 200 ms.
-fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
-    Ok(pipe::splice(from, None, to, None, most, SpliceFlags::NONBLOCK)?)
+fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> rustix::io::Result<usize> {
+    pipe::splice(from, None, to, None, most, SpliceFlags::NONBLOCK)
 }

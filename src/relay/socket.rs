@@ -1,28 +1,110 @@
-//! The calls on a socket that tokio has no method for.
+//! A TCP socket, and what epoll has said of it.
 
 use std::ffi::c_int;
-use std::io;
-use std::net::Shutdown;
+use std::io::{self, ErrorKind::WouldBlock};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 
+use mio::event::Event;
 use rustix::ioctl::{Getter, Opcode, ioctl};
-use rustix::net::SendFlags;
-use tokio::net::TcpStream;
+use rustix::net::{RecvFlags, SendFlags};
 
-/// Without asking whether the socket is writable: it nearly always is.
-pub(super) fn send(sink: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    Ok(rustix::net::send(sink, bytes, SendFlags::NOSIGNAL)?)
+/// Events are edges, so readiness is remembered here until a call finds it used up.
+pub(crate) struct Socket {
+    inner: socket2::Socket,
+    readable: bool,
+    writable: bool,
+    /// A FIN or an error waits behind the last byte, and no further event will tell of it.
+    is_ending: bool,
 }
 
-/// A failure means that the peer has gone, and the flow that reads from it reports that.
-pub(super) fn shut(socket: &TcpStream, how: Shutdown) {
-    let _ = socket2::SockRef::from(socket).shutdown(how);
+impl Socket {
+    /// Taken to be ready, since a try costs less than a wait.
+    pub(crate) fn new(inner: socket2::Socket) -> Self {
+        Self { inner, readable: true, writable: true, is_ending: false }
+    }
+
+    /// One that we dialled, which has nothing to read until an event says so.
+    pub(crate) fn dialled(inner: socket2::Socket) -> Self {
+        Self { readable: false, ..Self::new(inner) }
+    }
+
+    pub(crate) fn notice(&mut self, event: &Event) {
+        self.is_ending |= event.is_read_closed() || event.is_error();
+        self.readable |= event.is_readable() || self.is_ending;
+        self.writable |= event.is_writable() || event.is_write_closed();
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.readable
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Empty at the end of the stream, and `None` if nothing has come.
+    pub(crate) fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Option<&'a [u8]>> {
+        let receive =
+            |socket: BorrowedFd<'_>| rustix::net::recv(socket, &mut *buffer, RecvFlags::empty());
+        let Some((length, _)) = self.read_with(receive)? else {
+            return Ok(None);
+        };
+        // A short read drained the socket, which saves the call that would say so.
+        self.readable = length == buffer.len() || self.is_ending;
+        Ok(Some(&buffer[..length]))
+    }
+
+    /// `None` if the socket is full, or still connecting.
+    pub(crate) fn send(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        self.write_with(|socket| rustix::net::send(socket, bytes, SendFlags::NOSIGNAL))
+    }
+
+    pub(super) fn read_with<T>(
+        &mut self,
+        read: impl FnOnce(BorrowedFd<'_>) -> rustix::io::Result<T>,
+    ) -> io::Result<Option<T>> {
+        unless_blocked(read(self.inner.as_fd()), &mut self.readable)
+    }
+
+    pub(super) fn write_with<T>(
+        &mut self,
+        write: impl FnOnce(BorrowedFd<'_>) -> rustix::io::Result<T>,
+    ) -> io::Result<Option<T>> {
+        unless_blocked(write(self.inner.as_fd()), &mut self.writable)
+    }
+
+    pub(crate) fn local_address(&self) -> io::Result<SocketAddr> {
+        self.inner.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput.into())
+    }
+
+    /// A failure means that the peer has gone, and the flow that reads from it reports that.
+    pub(super) fn shut(&self, how: Shutdown) {
+        let _ = self.inner.shutdown(how);
+    }
+
+    /// Whether a peer that is still there has yet to acknowledge something.
+    pub(super) fn has_undelivered_bytes(&self) -> bool {
+        const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
+        #[expect(unsafe_code, reason = "no crate wraps this ioctl")]
+        // SAFETY: on a socket, SIOCOUTQ writes one `c_int` and has no other effect.
+        let queued = unsafe { ioctl(self, Getter::<SIOCOUTQ, c_int>::new()) };
+        queued.is_ok_and(|bytes| bytes > 0) && self.inner.peer_addr().is_ok()
+    }
 }
 
-/// Whether a peer that is still there has yet to acknowledge something.
-pub(super) fn has_undelivered_bytes(socket: &TcpStream) -> bool {
-    const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
-    #[expect(unsafe_code, reason = "no crate wraps this ioctl")]
-    // SAFETY: on a socket, SIOCOUTQ writes one `c_int` and has no other effect.
-    let queued = unsafe { ioctl(socket, Getter::<SIOCOUTQ, c_int>::new()) };
-    queued.is_ok_and(|bytes| bytes > 0) && socket.peer_addr().is_ok()
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
+fn unless_blocked<T>(result: rustix::io::Result<T>, is_ready: &mut bool) -> io::Result<Option<T>> {
+    match result {
+        Err(errno) if errno.kind() == WouldBlock => {
+            *is_ready = false;
+            Ok(None)
+        }
+        result => Ok(Some(result?)),
+    }
 }

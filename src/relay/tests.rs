@@ -1,38 +1,145 @@
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 
 use super::*;
 use crate::testing::seeded;
 
-/// A relay, and the client's and the backend's own sockets. Small buffers make writes block.
-async fn rig(opening: Vec<u8>) -> (Relay, [TcpStream; 2]) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let pair = async || {
-        let far = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let near = listener.accept().await.unwrap().0;
-        SockRef::from(&near).set_send_buffer_size(16 * 1024).unwrap();
-        near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-        (near, far)
-    };
-    let (client, backend) = (pair().await, pair().await);
-    (Relay::new(client.0, backend.0, opening), [client.1, backend.1])
+const CLIENT: usize = Side::Client as usize;
+const BACKEND: usize = Side::Backend as usize;
+
+/// A relay between real sockets, on a real epoll and a simulated clock.
+struct Rig {
+    relay: Relay,
+    /// The client's and the backend's own sockets, and what each has read.
+    ends: [TcpStream; 2],
+    received: [Vec<u8>; 2],
+    poll: Poll,
+    commons: Commons,
+    workspace: Workspace,
+    counted: [std::cell::Cell<usize>; 2],
+    ending: Option<Ending>,
 }
 
-fn commons(pipes: usize) -> Commons {
-    Commons {
-        pipes: Pipes::new(pipes),
-        half_close_timeout: Duration::from_secs(60),
-        idle_timeout: None,
+impl Rig {
+    /// Small buffers make writes block.
+    fn new(opening: &[u8], pipes: usize) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let pair = || {
+            let far = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let near = listener.accept().unwrap().0;
+            SockRef::from(&near).set_send_buffer_size(16 * 1024).unwrap();
+            for socket in [&near, &far] {
+                socket.set_nodelay(true).and(socket.set_nonblocking(true)).unwrap();
+            }
+            (Socket::new(near.into()), far)
+        };
+        let (client, backend) = (pair(), pair());
+        let (relay, ends) =
+            (Relay::new(client.0, backend.0, opening.into()), [client.1, backend.1]);
+        Self {
+            poll: watch(&relay, &ends),
+            relay,
+            ends,
+            received: Default::default(),
+            commons: Commons {
+                pipes: Pipes::new(pipes),
+                half_close_timeout: Duration::from_secs(60),
+                idle_timeout: None,
+            },
+            workspace: Workspace::new(Instant::now()),
+            counted: Default::default(),
+            ending: None,
+        }
+    }
+
+    /// Returns whether any socket had an event.
+    fn turn(&mut self, patience: Duration) -> bool {
+        let mut events = Events::with_capacity(4);
+        self.poll.poll(&mut events, Some(patience)).unwrap();
+        for event in &events {
+            if let Some(socket) = self.relay.sockets.get_mut(event.token().0) {
+                socket.notice(event);
+            }
+        }
+        if self.ending.is_none() {
+            let count = |side: Side, bytes| self.counted[side as usize].update(|sum| sum + bytes);
+            self.ending = self.relay.advance(&self.commons, &mut self.workspace, count);
+        }
+        !events.is_empty()
+    }
+
+    /// Both ends read all that they can meanwhile.
+    fn until(&mut self, holds: impl Fn(&Self) -> bool) {
+        loop {
+            for (end, received) in self.ends.iter_mut().zip(&mut self.received) {
+                let _ = end.read_to_end(received);
+            }
+            if holds(self) {
+                return;
+            }
+            match self.relay.has_more() {
+                true => _ = self.turn(Duration::ZERO),
+                false => assert!(self.turn(Duration::from_secs(60)), "the relay is stranded"),
+            }
+        }
+    }
+
+    fn pass_time(&mut self, time: Duration) {
+        self.workspace.now += time;
+        self.turn(Duration::ZERO);
+    }
+
+    fn write(&mut self, end: usize, bytes: &[u8]) -> usize {
+        self.ends[end].write(bytes).unwrap_or(0)
+    }
+
+    fn half_close(&self, end: usize) {
+        let _ = self.ends[end].shutdown(Shutdown::Write);
+    }
+
+    /// As a successor would.
+    fn rebuild(&mut self) {
+        let snapshot = self.relay.snapshot().unwrap();
+        let copy =
+            |socket: &Socket| Socket::new(socket.as_fd().try_clone_to_owned().unwrap().into());
+        let [client, backend] = self.relay.sockets.each_ref().map(copy);
+        self.relay = Relay::restore(client, backend, snapshot);
+        self.poll = watch(&self.relay, &self.ends);
+    }
+
+    /// Returns all that each end got. The client's must have ended with a FIN.
+    fn finish(mut self, expected: impl Fn(Ending) -> bool) -> [Vec<u8>; 2] {
+        self.half_close(CLIENT);
+        self.half_close(BACKEND);
+        self.until(|rig| rig.ending.is_some());
+        assert!(self.ending.is_some_and(expected), "{:?}", self.ending);
+        drop(self.relay);
+        let read = |end: usize| {
+            self.ends[end].set_nonblocking(false)?;
+            self.ends[end].read_to_end(&mut self.received[end])
+        };
+        let [at_client, _] = [CLIENT, BACKEND].map(read);
+        at_client.unwrap();
+        assert_eq!(self.counted.map(|sum| sum.get()), self.received.each_ref().map(Vec::len));
+        self.received
     }
 }
 
-/// Polls the relay once and drops the future, which is the harshest cancellation there is.
-async fn turn(relay: &mut Relay, commons: &Commons, count: impl Fn(Side, u64)) -> Option<Ending> {
-    tokio::task::yield_now().await;
-    futures_util::FutureExt::now_or_never(relay.run(commons, count))
+fn watch(relay: &Relay, ends: &[TcpStream; 2]) -> Poll {
+    let poll = Poll::new().unwrap();
+    let sockets = relay.sockets.iter().map(AsFd::as_fd).chain(ends.iter().map(AsFd::as_fd));
+    for (token, socket) in sockets.enumerate() {
+        let (socket, both) = (socket.as_raw_fd(), Interest::READABLE | Interest::WRITABLE);
+        poll.registry().register(&mut SourceFd(&socket), Token(token), both).unwrap();
+    }
+    poll
 }
 
 #[derive(Debug, Clone)]
@@ -55,50 +162,30 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-async fn interleave(actions: Vec<Action>, pipes: usize) {
-    let (commons, mut noise) = (commons(pipes), fastrand::Rng::with_seed(1));
-    let (mut relay, mut ends) = rig(b"hello".into()).await;
-    let (mut sent, mut received) = ([b"hello".to_vec(), vec![]], [vec![], vec![]]);
-    let counted = [Cell::new(0), Cell::new(0)];
-    let count = |side: Side, bytes| counted[side as usize].update(|total| total + bytes as usize);
-    let mut has_ended = false;
-
+fn interleave(actions: Vec<Action>, pipes: usize) {
+    let (mut rig, mut noise) = (Rig::new(b"hello", pipes), fastrand::Rng::with_seed(1));
+    let mut sent = [b"hello".to_vec(), vec![]];
     for action in actions {
         match action {
             Action::Write(end, size) => {
                 let mut bytes = vec![0; size];
                 noise.fill(&mut bytes);
-                sent[end].extend(&bytes[..ends[end].try_write(&bytes).unwrap_or(0)]);
+                sent[end].extend(&bytes[..rig.write(end, &bytes)]);
             }
             Action::Read(end, size) => {
                 let mut bytes = vec![0; size];
-                let length = ends[end].try_read(&mut bytes).unwrap_or(0);
-                received[end].extend(&bytes[..length]);
+                let length = rig.ends[end].read(&mut bytes).unwrap_or(0);
+                rig.received[end].extend(&bytes[..length]);
             }
-            Action::HalfClose(end) => drop(ends[end].shutdown().await),
-            Action::Turn if !has_ended => {
-                has_ended = turn(&mut relay, &commons, count).await.is_some()
-            }
-            Action::Turn => {}
-            Action::Rebuild => {
-                let snapshot = relay.snapshot().unwrap();
-                let [client, backend] =
-                    relay.sockets.map(|it| TcpStream::from_std(it.into_std().unwrap()).unwrap());
-                relay = Relay::restore(client, backend, snapshot);
-            }
+            Action::HalfClose(end) => rig.half_close(end),
+            Action::Turn => _ = rig.turn(Duration::ZERO),
+            Action::Rebuild => rig.rebuild(),
         }
     }
-
-    let finish = async |end: &mut TcpStream, received: &mut Vec<u8>| {
-        let _ = end.shutdown().await;
-        end.read_to_end(received).await.unwrap();
-    };
-    let ([client, backend], [at_client, at_backend]) = (&mut ends, &mut received);
-    let carry = async move { { relay }.run(&commons, count).await };
-    let (ending, ..) = tokio::join!(carry, finish(client, at_client), finish(backend, at_backend));
-    assert!(matches!(ending, Ending::Closed(_)), "{ending:?}");
-    assert!(received[0] == sent[1] && received[1] == sent[0]);
-    assert_eq!(counted.map(Cell::into_inner), received.map(|bytes| bytes.len()));
+    // Before the FINs, whose events would shake loose any stranded bytes.
+    sent.reverse();
+    rig.until(|rig| rig.received.iter().map(Vec::len).eq(sent.iter().map(Vec::len)));
+    assert!(rig.finish(|ending| matches!(ending, Ending::Closed(_))) == sent);
 }
 
 proptest! {
@@ -109,73 +196,64 @@ proptest! {
         actions in vec(action(), 0..80),
         pipes in 0..3usize,
     ) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(interleave(actions, pipes));
+        interleave(actions, pipes);
     }
 }
 
-#[tokio::test]
-async fn a_drain_waits_for_the_answer_and_delivers_it_before_the_fin() {
-    let commons = commons(1);
-    let (mut relay, [mut client, mut backend]) = rig(b"query".into()).await;
-    relay.close_when_quiet(Duration::from_secs(3600));
-    let peers = async move {
-        backend.read_exact(&mut [0; 5]).await.unwrap();
-        backend.write_all(b"answer").await.unwrap();
-        let mut all = Vec::new();
-        client.read_to_end(&mut all).await.unwrap();
-        assert_eq!(all, b"answer");
-    };
-    assert_eq!(tokio::join!(relay.run(&commons, |_, _| ()), peers).0, Ending::Drained);
+#[test]
+fn a_drain_waits_for_the_answer_and_delivers_it_before_the_fin() {
+    let mut rig = Rig::new(b"query", 1);
+    rig.relay.close_when_quiet(rig.workspace.now + Duration::from_secs(1));
+    rig.until(|rig| rig.received[BACKEND] == b"query");
+    assert_eq!(rig.relay.ending, None);
+    rig.write(BACKEND, b"answer");
+    rig.until(|rig| rig.relay.flows[BACKEND].state == FlowState::Finished);
+    assert_eq!(rig.finish(|ending| ending == Ending::Drained)[CLIENT], b"answer");
 }
 
-#[tokio::test]
-async fn a_drain_that_finds_no_quiet_moment_still_delivers_what_the_backend_had_sent() {
-    let commons = commons(1);
-    let (mut relay, [mut client, backend]) = rig(vec![]).await;
+#[test]
+fn a_drain_that_finds_no_quiet_moment_still_delivers_what_the_backend_had_sent() {
+    let (mut rig, mut sent) = (Rig::new(b"", 1), 0);
     // Fill the way to the client, so that bytes wait in the relay and behind it.
-    let mut sent = 0;
-    while !relay.flows[Side::Backend as usize].has_pending() {
-        sent += backend.try_write(&[7; 20_000]).unwrap_or(0);
-        turn(&mut relay, &commons, |_, _| ()).await;
+    while !rig.relay.flows[BACKEND].has_pending() {
+        sent += rig.write(BACKEND, &[7; 20_000]);
+        rig.turn(Duration::ZERO);
     }
-    relay.close_when_quiet(Duration::ZERO);
-    let peer = async move {
-        client.write_all(b"a request that races the close").await.unwrap();
-        client.read_to_end(&mut Vec::new()).await.unwrap()
-    };
-    assert_eq!(tokio::join!(relay.run(&commons, |_, _| ()), peer), (Ending::Drained, sent));
+    rig.relay.close_when_quiet(rig.workspace.now);
+    rig.turn(Duration::ZERO);
+    rig.write(CLIENT, b"a request that races the close");
+    assert_eq!(rig.finish(|ending| ending == Ending::Drained)[CLIENT].len(), sent);
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_closing_relay_stays_until_a_slow_client_has_what_the_kernel_still_holds() {
-    let commons = commons(1);
-    let (mut relay, [mut client, backend]) = rig(vec![]).await;
-    SockRef::from(&relay.sockets[0]).set_send_buffer_size(200_000).unwrap();
-    let mut sent = 0;
-    while !has_undelivered_bytes(&relay.sockets[0]) || sent < 150_000 {
-        sent += backend.try_write(&[7; 5000]).unwrap_or(0);
-        turn(&mut relay, &commons, |_, _| ()).await;
+#[test]
+fn a_closing_relay_stays_until_a_slow_client_has_what_the_kernel_still_holds() {
+    let (mut rig, mut sent) = (Rig::new(b"", 1), 0);
+    SockRef::from(&rig.relay.sockets[CLIENT]).set_send_buffer_size(200_000).unwrap();
+    while !rig.relay.sockets[CLIENT].has_undelivered_bytes() || sent < 150_000 {
+        sent += rig.write(BACKEND, &[7; 5000]);
+        rig.turn(Duration::ZERO);
     }
-    relay.close_when_quiet(Duration::ZERO);
-    let slow_client = async move {
-        tokio::time::sleep(10 * LINGER).await;
-        client.write_all(b"a heartbeat").await.unwrap();
-        client.read_to_end(&mut Vec::new()).await.unwrap()
-    };
-    let carry = async move { { relay }.run(&commons, |_, _| ()).await };
-    assert_eq!(tokio::join!(carry, slow_client), (Ending::Drained, sent));
+    rig.relay.close_when_quiet(rig.workspace.now);
+    (0..10).for_each(|_| rig.pass_time(LINGER));
+    assert_eq!((rig.relay.flows[BACKEND].state, rig.ending), (FlowState::Finished, None));
+    rig.write(CLIENT, b"a heartbeat");
+    assert_eq!(rig.finish(|ending| ending == Ending::Drained)[CLIENT].len(), sent);
 }
 
-#[tokio::test(start_paused = true)]
-async fn only_a_half_closed_relay_gives_up_on_silence() {
-    let commons = commons(1);
-    let (mut relay, [mut client, _backend]) = rig(vec![]).await;
-    let month = Duration::from_secs(30 * 24 * 3600);
-    assert!(tokio::time::timeout(month, relay.run(&commons, |_, _| ())).await.is_err());
+#[test]
+fn only_a_half_closed_relay_gives_up_on_silence() {
+    let mut rig = Rig::new(b"", 1);
+    rig.pass_time(Duration::from_secs(30 * 24 * 3600));
+    assert_eq!((rig.relay.deadline(), rig.ending), (None, None));
 
-    client.shutdown().await.unwrap();
-    let closed_at = Instant::now();
-    assert_eq!(relay.run(&commons, |_, _| ()).await, Ending::Closed(Side::Client));
-    assert!(closed_at.elapsed() >= commons.half_close_timeout);
+    rig.half_close(CLIENT);
+    rig.until(|rig| rig.relay.deadline().is_some());
+    assert_eq!(rig.relay.deadline(), Some(rig.workspace.now + rig.commons.half_close_timeout));
+    rig.pass_time(rig.commons.half_close_timeout - Duration::from_millis(1));
+    assert_eq!(rig.ending, None);
+    // It also waits for its FIN to be acknowledged, which the kernel may put off.
+    while rig.ending.is_none() {
+        rig.pass_time(LINGER);
+    }
+    assert_eq!(rig.ending, Some(Ending::Closed(Side::Client)));
 }

@@ -6,6 +6,7 @@ mod limits;
 mod name;
 mod route;
 mod table;
+mod tries;
 
 use std::sync::Arc;
 
@@ -13,13 +14,12 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::sync::watch;
 
 pub(crate) use backend::{Backend, Node, Occupied};
-pub(crate) use ledger::Ledger;
-pub(crate) use ledger::Tenant;
+pub(crate) use ledger::{Ledger, Tenant};
 pub(crate) use limits::{Limits, TenantLimits};
 pub(crate) use name::Host;
 pub(crate) use route::{Endpoint, Role, Route, RouteKey, RouteSpec};
-pub(crate) use table::Table;
-pub(crate) use table::{Notice, Reason};
+pub(crate) use table::{Notice, Reason, Table};
+pub(crate) use tries::{Tries, Try};
 
 /// Where discovery, the only writer, meets the proxy.
 #[derive(Default)]

@@ -1,0 +1,88 @@
+//! A connection's way to its backend: hello, route, limits, dial, replay.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+use std::time::Instant;
+
+use super::Greeting;
+use super::dial::Dial;
+use super::ticket::{End, Ticket};
+use crate::relay::{Side, Socket, Workspace};
+use crate::routing::Route;
+use crate::tally::Outcome;
+use crate::wire::hello::ServerName;
+use crate::wire::proxy_header::{self, Ends};
+
+pub(crate) struct Opening {
+    pub(crate) greeting: Greeting,
+    /// Present once the connection has its route and its seat.
+    dial: Option<Dial>,
+    /// Ours, for the backend. Empty unless the route asks for one.
+    proxy_header: Vec<u8>,
+}
+
+impl Opening {
+    pub(super) fn new(greeting: Greeting) -> Self {
+        Self { greeting, dial: None, proxy_header: Vec::new() }
+    }
+
+    /// Ready with the backend's socket, and whatever of the replay it had no room for.
+    pub(super) fn reach_backend(
+        &mut self,
+        ticket: &mut Ticket,
+        workspace: &mut Workspace,
+    ) -> Poll<Result<(Socket, Vec<u8>), End>> {
+        let now = workspace.now;
+        let dial = match &mut self.dial {
+            Some(dial) => dial,
+            None => {
+                let name = ready!(self.greeting.read(ticket, workspace))?;
+                let route = admit(ticket, name, self.greeting.prelude.was_admitted, now)?;
+                if route.spec.proxy_protocol {
+                    let (source, destination) =
+                        (ticket.connection.client(), self.greeting.destination()?);
+                    self.proxy_header = proxy_header::write(Ends { source, destination });
+                }
+                self.dial.insert(Dial::new(route, ticket.connection.id, now))
+            }
+        };
+        let replay = match (&self.proxy_header[..], &self.greeting.prelude.received[..]) {
+            ([], received) => Cow::Borrowed(received),
+            (header, received) => Cow::Owned([header, received].concat()),
+        };
+        let (backend, sent) = ready!(dial.advance(ticket, &replay, now))?;
+        ticket.count_bytes(Side::Backend, sent);
+        Poll::Ready(Ok((backend, replay[sent..].to_vec())))
+    }
+
+    pub(super) fn backend(&mut self) -> Option<&mut Socket> {
+        self.dial.as_mut()?.socket()
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.dial.as_ref().and_then(Dial::deadline).unwrap_or(self.greeting.deadline)
+    }
+}
+
+fn admit(
+    ticket: &mut Ticket,
+    name: Option<ServerName>,
+    was_admitted: bool,
+    now: Instant,
+) -> Result<Arc<Route>, End> {
+    let (proxy, connection) = (&ticket.proxy, &ticket.connection);
+    let table = proxy.table.load();
+    let Some(route) = table.find(name.as_deref(), connection.port) else {
+        let asked = name.map_or(format!("port {}", connection.port), |name| format!("{name:?}"));
+        return Err(End::because(Outcome::UnknownName, format_args!("no route for {asked}")));
+    };
+    connection.set_route(Arc::clone(route), name);
+    let client = connection.client().ip();
+    match was_admitted {
+        true => proxy.gate.seat(route, client),
+        false => proxy.gate.admit(&table, route, client, now)?,
+    }
+    ticket.seated = true;
+    Ok(Arc::clone(route))
+}

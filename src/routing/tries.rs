@@ -1,0 +1,86 @@
+//! Shares a connection's dialling time among its route's backends.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// Drivers give up after 5 s, and should hear from us first.
+const DEADLINE: Duration = Duration::from_millis(3900);
+
+/// A first try ends well before the kernel's first SYN retransmission, at 1 s, if another backend
+/// is waiting. With many waiting it ends sooner, though never within a cross-region round trip.
+const FIRST_TRY: (Duration, Duration) = (Duration::from_millis(150), Duration::from_millis(500));
+
+pub(crate) struct Tries<T> {
+    queue: VecDeque<T>,
+    untried: usize,
+    deadline: Instant,
+}
+
+pub(crate) struct Try<T> {
+    pub(crate) backend: T,
+    pub(crate) ends: Instant,
+    is_hurried: bool,
+}
+
+impl<T> Tries<T> {
+    pub(crate) fn new(backends: impl Iterator<Item = T>, now: Instant) -> Self {
+        let queue: VecDeque<_> = backends.collect();
+        Self { untried: queue.len(), queue, deadline: now + DEADLINE }
+    }
+
+    /// `None` once the backends or the time have run out.
+    pub(crate) fn next(&mut self, now: Instant) -> Option<Try<T>> {
+        let left = self.deadline.checked_duration_since(now).filter(|left| !left.is_zero())?;
+        let backend = self.queue.pop_front()?;
+        let share = left / (self.queue.len() as u32 + 1);
+        let is_hurried = self.untried > 0 && !self.queue.is_empty();
+        let patience =
+            if is_hurried { share.clamp(FIRST_TRY.0, FIRST_TRY.1).min(left) } else { share };
+        self.untried = self.untried.saturating_sub(1);
+        Some(Try { backend, ends: now + patience, is_hurried })
+    }
+
+    /// A backend that was hurried may only be slow, so it gets a second try in the time left.
+    pub(crate) fn timed_out(&mut self, tried: Try<T>) {
+        if tried.is_hurried {
+            self.queue.push_back(tried.backend);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each try's backend and end, when none ever answers.
+    fn all_silent(backends: usize) -> Vec<(usize, Duration)> {
+        let start = Instant::now();
+        let (mut tries, mut now, mut made) = (Tries::new(0..backends, start), start, Vec::new());
+        while let Some(tried) = tries.next(now) {
+            now = tried.ends;
+            made.push((tried.backend, now - start));
+            tries.timed_out(tried);
+        }
+        made
+    }
+
+    #[test]
+    fn dialling_uses_its_time_and_ends_within_four_seconds_however_many_are_silent() {
+        for backends in 1..200 {
+            let made = all_silent(backends);
+            assert!((3800..4000).contains(&made.last().unwrap().1.as_millis()), "{backends}");
+            assert!(
+                made.iter()
+                    .map(|(backend, _)| *backend)
+                    .take(backends.min(26))
+                    .eq(0..backends.min(26))
+            );
+        }
+    }
+
+    #[test]
+    fn a_hurried_backend_gets_a_second_and_longer_try() {
+        let ends = [(0, 500), (1, 1000), (0, 2450), (1, 3900)];
+        assert_eq!(all_silent(2), ends.map(|(backend, end)| (backend, Duration::from_millis(end))));
+    }
+}
