@@ -228,8 +228,17 @@ impl Messina {
         self.logged(text).remove(0)
     }
 
+    /// Less those that it opens for a moment, on timers of its own: its config and a netlink socket.
     pub(crate) fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+        let is_lasting = |path: &PathBuf| {
+            let mut protocol = [0; 32];
+            let _ = rustix::fs::getxattr(path, "system.sockprotoname", &mut protocol);
+            let target =
+                std::fs::read_link(path).ok().filter(|_| !protocol.starts_with(b"NETLINK"));
+            target.is_some_and(|target| target.extension().is_none_or(|kind| kind != "yaml"))
+        };
+        let entries = std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        entries.map(|entry| entry.unwrap().path()).filter(is_lasting).count()
     }
 }
 
