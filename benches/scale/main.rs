@@ -39,6 +39,7 @@ async fn main() {
         size::routes,
         size::connections,
         size::swaps,
+        size::reloads,
         size::memory,
         size::silent,
         size::stalled,

@@ -98,6 +98,24 @@ pub(crate) async fn swaps(bench: &Bench) {
     .await;
 }
 
+pub(crate) async fn reloads(bench: &Bench) {
+    let backends = Backends::start();
+    let proxy = bench.start(&site(&backends, 1000), "").await;
+    let config = std::fs::read_to_string(proxy.path("config.yaml")).unwrap();
+    let mut waits = Samples::default();
+    for _ in 0..3 * bench.plan.rounds() {
+        // So that changes fall anywhere between two looks at the file.
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(..200))).await;
+        let started = Instant::now();
+        proxy.reconfigure(&config).await;
+        waits.0.push(micros(started.elapsed()) / 1e3);
+    }
+    let (median, worst) = (waits.median(), waits.quantile(1.0));
+    println!(
+        "from a change to a file of 1,000 routes to its table: {median:.0} ms; {worst:.0} ms at worst"
+    );
+}
+
 pub(crate) async fn memory(bench: &Bench) {
     let (backends, count) = (Backends::start(), bench.plan.scaled(8000));
     let proxy = bench.start(&site(&backends, 1), "--workers=2").await;

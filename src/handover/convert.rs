@@ -95,8 +95,7 @@ pub(super) fn revive(
             Session::adopt(proxy, arrival, adoption)
         }
     };
-    // Now, while a failure can still leave the connection with the predecessor.
-    if let Err(error) = session.watch() {
+    if let Err(error) = session.claim() {
         session.leave_to_other_process();
         return Err(error).context("can't watch a socket");
     }

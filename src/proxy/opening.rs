@@ -56,8 +56,8 @@ impl Opening {
         Poll::Ready(Ok((backend, replay[sent..].to_vec())))
     }
 
-    pub(super) fn backend(&mut self) -> Option<&mut Socket> {
-        self.dial.as_mut()?.socket()
+    pub(super) fn sockets(&mut self) -> (&mut Socket, Option<&mut Socket>) {
+        (&mut self.greeting.client, self.dial.as_mut().and_then(Dial::socket))
     }
 
     pub(super) fn deadline(&self) -> Instant {

@@ -1,7 +1,7 @@
 //! One connection, from its arrival to its end.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
@@ -22,6 +22,8 @@ use crate::wire::hello::ServerName;
 pub(crate) struct Session {
     ticket: Ticket,
     pub(crate) stage: Stage,
+    /// Its sockets have been through a hand-over, and the other process may still hold them.
+    is_shared: bool,
 }
 
 pub(crate) enum Stage {
@@ -54,7 +56,8 @@ impl Session {
         let ticket = Ticket::issue(proxy, arrival.client, arrival.port, arrival.since);
         let deadline = arrival.since + proxy.settings.timeouts.hello;
         let greeting = Greeting::new(Socket::new(arrival.socket), prelude, deadline);
-        Box::new(Self { ticket, stage: Stage::Opening(Box::new(Opening::new(greeting))) })
+        let stage = Stage::Opening(Box::new(Opening::new(greeting)));
+        Box::new(Self { ticket, stage, is_shared: false })
     }
 
     pub(crate) fn adopt(proxy: &Arc<Proxy>, arrival: Arrival, old: Adoption) -> Box<Self> {
@@ -79,7 +82,7 @@ impl Session {
         ticket.seated = true;
         let [client, backend] = [arrival.socket, old.backend].map(Socket::new);
         let stage = Stage::Relaying(Relay::restore(client, backend, old.snapshot));
-        Box::new(Self { ticket, stage })
+        Box::new(Self { ticket, stage, is_shared: true })
     }
 
     pub(crate) fn connection(&self) -> &Arc<Connection> {
@@ -90,23 +93,16 @@ impl Session {
         Arc::clone(&self.connection().worker).send(Errand::Run(self));
     }
 
-    /// Has its sockets' events go to its worker, beginning with the state that they are in.
-    pub(crate) fn watch(&mut self) -> io::Result<()> {
-        let connection = &self.ticket.connection;
-        Side::BOTH.into_iter().try_for_each(|side| match self.stage.socket(side) {
-            Some(socket) => {
-                connection.worker.watcher.watch(socket, Source::Socket(connection.id, side))
-            }
-            None => Ok(()),
-        })
+    /// For a predecessor's connection: whatever could fail in starting it fails here instead.
+    pub(crate) fn claim(&mut self) -> io::Result<()> {
+        self.is_shared = true;
+        self.watch()
     }
 
     /// Closes our descriptors. The peers notice nothing, as the other process holds the sockets.
     pub(crate) fn leave_to_other_process(mut self) {
-        for side in Side::BOTH {
-            if let Some(socket) = self.stage.socket(side) {
-                self.ticket.connection.worker.watcher.unwatch(socket);
-            }
+        for (_, socket) in self.stage.sockets() {
+            self.ticket.connection.worker.watcher.unwatch(socket);
         }
         self.ticket.end(Outcome::HandedOver);
     }
@@ -115,10 +111,7 @@ impl Session {
     pub(super) fn enter(mut self: Box<Self>, workspace: &mut Workspace) -> Option<Box<Self>> {
         match self.watch() {
             Ok(()) => self.obey(workspace),
-            Err(error) => {
-                self.ticket.end(End::because(Outcome::OutOfResources, error));
-                None
-            }
+            Err(error) => self.end(End::because(Outcome::OutOfResources, error)),
         }
     }
 
@@ -127,43 +120,41 @@ impl Session {
             match (order, &mut self.stage) {
                 (Order::Close(patience), Stage::Relaying(relay)) => {
                     relay.close_when_quiet(workspace.now + patience);
-                    continue;
                 }
-                (Order::Close(_), Stage::Opening(_)) => self.ticket.end(Outcome::Drained),
-                (Order::Abort(outcome), _) => self.ticket.end(outcome),
-                (Order::Park(to), _) => drop(to.send(Parked(Some(self)))),
+                (Order::Close(_), Stage::Opening(_)) => return self.end(Outcome::Drained),
+                (Order::Abort(outcome), _) => return self.end(outcome),
+                (Order::Park(to), _) => {
+                    self.is_shared = true;
+                    drop(to.send(Parked(Some(self))));
+                    return None;
+                }
             }
-            return None;
         }
         self.advance(workspace)
     }
 
     pub(super) fn advance(mut self: Box<Self>, workspace: &mut Workspace) -> Option<Box<Self>> {
-        if let Stage::Opening(mut opening) = self.stage {
-            self.stage = match opening.reach_backend(&mut self.ticket, workspace) {
-                Poll::Pending => Stage::Opening(opening),
-                Poll::Ready(Ok((backend, unsent))) => {
-                    Stage::Relaying(Relay::new(opening.greeting.client, backend, unsent))
-                }
-                Poll::Ready(Err(end)) => {
-                    self.ticket.end(end);
-                    return None;
-                }
+        if let Stage::Opening(opening) = &mut self.stage {
+            let (backend, unsent) = match opening.reach_backend(&mut self.ticket, workspace) {
+                Poll::Pending => return Some(self),
+                Poll::Ready(Err(end)) => return self.end(end),
+                Poll::Ready(Ok(reached)) => reached,
             };
+            let Stage::Opening(opening) = self.stage else { unreachable!("matched above") };
+            self.stage = Stage::Relaying(Relay::new(opening.greeting.client, backend, unsent));
         }
         let (ticket, commons) = (&self.ticket, &self.ticket.proxy.commons);
         if let Stage::Relaying(relay) = &mut self.stage
             && let Some(ending) =
                 relay.advance(commons, workspace, |to, bytes| ticket.count_bytes(to, bytes))
         {
-            self.ticket.end(ending);
-            return None;
+            return self.end(ending);
         }
         Some(self)
     }
 
     pub(super) fn notice(&mut self, side: Side, event: &Event) {
-        if let Some(socket) = self.stage.socket(side) {
+        if let Some((_, socket)) = self.stage.sockets().nth(side as usize) {
             socket.notice(event);
         }
     }
@@ -182,15 +173,37 @@ impl Session {
             Stage::Relaying(relay) => relay.deadline(),
         }
     }
+
+    /// Has its sockets' events go to its worker, beginning with the state that they are in.
+    fn watch(&mut self) -> io::Result<()> {
+        let Connection { id, worker, .. } = &*self.ticket.connection;
+        let watch = |(side, socket): (_, &mut Socket)| {
+            worker.watcher.watch(socket, Source::Socket(*id, side))
+        };
+        self.stage.sockets().try_for_each(watch)
+    }
+
+    fn end(mut self, end: impl Into<End>) -> Option<Box<Self>> {
+        self.ticket.end(end);
+        // Closing tells the peers nothing while another process, hung perhaps, holds the sockets.
+        if self.is_shared {
+            self.stage.sockets().for_each(|(_, socket)| socket.shut(Shutdown::Both));
+        }
+        None
+    }
 }
 
 impl Stage {
-    fn socket(&mut self, side: Side) -> Option<&mut Socket> {
-        match (self, side) {
-            (Self::Opening(opening), Side::Client) => Some(&mut opening.greeting.client),
-            (Self::Opening(opening), Side::Backend) => opening.backend(),
-            (Self::Relaying(relay), side) => Some(relay.socket(side)),
-        }
+    /// The client's, and the backend's if there is one yet.
+    fn sockets(&mut self) -> impl Iterator<Item = (Side, &mut Socket)> {
+        let (client, backend) = match self {
+            Self::Opening(opening) => opening.sockets(),
+            Self::Relaying(relay) => {
+                let [client, backend] = relay.sockets();
+                (client, Some(backend))
+            }
+        };
+        Side::BOTH.into_iter().zip(std::iter::once(client).chain(backend))
     }
 }
 

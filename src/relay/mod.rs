@@ -114,12 +114,8 @@ impl Relay {
     }
 
     /// The client's, then the backend's.
-    pub(crate) fn sockets(&self) -> &[Socket; 2] {
-        &self.sockets
-    }
-
-    pub(crate) fn socket(&mut self, side: Side) -> &mut Socket {
-        &mut self.sockets[side as usize]
+    pub(crate) fn sockets(&mut self) -> &mut [Socket; 2] {
+        &mut self.sockets
     }
 
     /// Asks `advance` to close at the next quiet moment, or at `latest` if none comes.
@@ -229,7 +225,7 @@ impl Relay {
         self.close_by = None;
         self.ending.get_or_insert(Ending::Drained);
         self.flows[Side::Client as usize].discard();
-        self.socket(Side::Backend).shut(Shutdown::Both);
+        self.sockets[Side::Backend as usize].shut(Shutdown::Both);
     }
 
     /// Whether nothing has moved for as long as the relay's state allows.

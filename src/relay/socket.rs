@@ -79,7 +79,7 @@ impl Socket {
     }
 
     /// A failure means that the peer has gone, and the flow that reads from it reports that.
-    pub(super) fn shut(&self, how: Shutdown) {
+    pub(crate) fn shut(&self, how: Shutdown) {
         let _ = self.inner.shutdown(how);
     }
 

@@ -109,6 +109,23 @@ async fn a_broken_empty_or_missing_file_keeps_the_last_table_and_is_logged_once(
 }
 
 #[tokio::test]
+async fn sighup_reloads_a_file_that_looks_unchanged_and_is_harmless_with_no_file() {
+    let (proxy, _backend) = one_route("").await;
+    for reloads in 1..=2 {
+        proxy.signal(Signal::HUP);
+        proxy.expect_metric("config_reloads_total success", reloads).await;
+    }
+
+    let site = Site::new("");
+    let mut command = site.command("run --route a.test=192.0.2.1:9142");
+    command.env_remove("MESSINA_CONFIG");
+    let proxy = site.launch(command).serving().await;
+    proxy.signal(Signal::HUP);
+    proxy.expect_log("SIGHUP ignored").await;
+    assert_eq!(proxy.metric("routes").await, 1.0);
+}
+
+#[tokio::test]
 async fn a_thousand_table_swaps_close_no_connection() {
     let (proxy, backend) = one_route("--removal-grace 0s --drain-window 0s").await;
     let mut traffic = Traffic::new();

@@ -103,6 +103,27 @@ async fn a_tenant_is_drained_by_hand_after_a_dry_run_that_closes_nothing() {
 }
 
 #[tokio::test]
+async fn a_tenants_clusters_drain_side_by_side_each_with_its_own_turns() {
+    let nodes = [(); 4].map(|()| Backend::new().echo());
+    let route = |n: usize| {
+        let (host, cluster) = (format!("n{n}.test"), ["east", "west"][n / 2]);
+        json!({"host": host, "backends": [nodes[n].address], "tenant": "a", "cluster": cluster})
+    };
+    let proxy = Messina::start(&json!({"routes": ([0, 1, 2, 3].map(route))}).to_string(), "").await;
+    let clients = join_all((0..4).map(async |n| proxy.echoed(&format!("n{n}.test")).await)).await;
+
+    // Four turns in one line would not fit, and would have drawn a warning.
+    assert!(proxy.cli("drain --tenant a --window 6s --detach").await.0);
+    let mut closes = join_all(clients.into_iter().enumerate().map(async |(n, mut client)| {
+        expect_fin(&mut client).await;
+        (Instant::now(), n / 2)
+    }))
+    .await;
+    closes.sort();
+    assert!(closes[0].1 != closes[1].1 && proxy.logged("too short").is_empty(), "{closes:?}");
+}
+
+#[tokio::test]
 async fn a_whole_drain_by_hand_is_unready_until_cancelled() {
     let (site, _echo) = two_tenants();
     let proxy = site.start("").await;

@@ -134,6 +134,46 @@ async fn a_successor_that_dies_or_hangs_before_it_acknowledges_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_hung_successor_that_holds_the_sockets_keeps_back_no_byte_and_no_fin() {
+    let (proxy, backend) = one_route(FLAGS).await;
+    let mut stranger = proxy.connect().await;
+    let (mut client, mut server) = proxy.pair("a.test", &backend).await;
+    let (listener, successor) = (interloper::listen(&proxy), proxy.spawn(VIA_INTERLOPER));
+    let channel = interloper::pass(&proxy, listener, 2, |_| ()).await;
+    successor.signal(Signal::STOP);
+    let _channel = channel.pass_unanswered().await;
+
+    // These come while both connections are parked, and no event tells of them later.
+    stranger.write_all(&Hello::new("unknown.test").bytes()).await.unwrap();
+    server.write_all(b"last words").await.unwrap();
+    server.shutdown().await.unwrap();
+    expect(&mut client, b"last words").await;
+    client.write_all(b"heard").await.unwrap();
+    client.shutdown().await.unwrap();
+    expect(&mut server, b"heard").await;
+    expect_fin(&mut client).await;
+    expect_fin(&mut server).await;
+    expect_closed(&mut stranger).await;
+    proxy.expect_ended("backend_closed", 1).await;
+}
+
+#[tokio::test]
+async fn a_lingering_predecessor_is_not_woken_by_the_connections_that_it_gave_away() {
+    let (site, _echo) = two_tenants();
+    let old = site.start(&format!("{FLAGS} --linger")).await;
+    let _clients = many(50, async || site.echoed("a.test").await).await;
+    let watched = || {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", old.pid())).unwrap();
+        let info = descriptors.flatten().flat_map(|entry| std::fs::read_to_string(entry.path()));
+        info.collect::<String>().matches("tfd:").count()
+    };
+    assert!(watched() > 100);
+    let _new = site.start(FLAGS).await;
+    old.expect_log("waiting for SIGTERM").await;
+    assert!(watched() < 50);
+}
+
+#[tokio::test]
 async fn a_successor_that_dies_holding_the_listeners_leaves_them_served() {
     let (proxy, backend) = one_route(FLAGS).await;
     let (listener, successor) = (interloper::listen(&proxy), proxy.spawn(VIA_INTERLOPER));

@@ -71,6 +71,9 @@ def test_splice_carries_a_stream_and_nothing_is_corked_or_delayed(lab):
                     assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
                     assert theirs.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
                     assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 30_000
+                    # Probes begin, and repeat, well within that time.
+                    assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 15
+                    assert theirs.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 5
                     connected += 1
     assert connected == 2
 

@@ -111,6 +111,11 @@ def test_one_elected_replica_writes_status_and_events_and_another_succeeds_it(la
     assert event["involvedObject"]["uid"] == get("-n", "late", "ingress/db")["metadata"]["uid"]
     assert status("late") is None and holder() == "one" and "can't publish" not in leader.log()
 
+    follower = replica("three")
+    until("the follower", lambda: "another replica writes" in follower.log())
+    assert holder() == "one" and len(get("-n", "late", "events")["items"]) == 1
+    follower.process.kill()
+
     # The leader dies with a few seconds of its term left.
     leader.process.kill()
     set_balancer({"hostname": "lb.example.com"})

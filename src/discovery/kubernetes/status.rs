@@ -53,8 +53,16 @@ impl Writer {
     }
 
     pub(super) async fn run(mut self) {
+        let mut was_leader = None;
         loop {
-            let pause = match self.election.stand().await {
+            let office = self.election.stand().await;
+            let is_leader = office.as_ref().ok().map(|office| matches!(office, Office::Leader));
+            match is_leader.filter(|is_leader| was_leader.replace(*is_leader) != Some(*is_leader)) {
+                Some(true) => tracing::info!("this replica writes status and Events"),
+                Some(false) => tracing::info!("another replica writes status and Events"),
+                None => {}
+            }
+            let pause = match office {
                 Ok(Office::Follower(remaining)) => Ok(remaining),
                 Ok(Office::Leader) => {
                     self.lead(Instant::now() + TERM / 3).await.map(|()| Duration::ZERO)

@@ -17,8 +17,7 @@ use crate::testing::objects::{Object, ingress, routed, service, slice};
 const ID: &str = "11111111-2222-4333-8444-555555555555";
 const UP: &str = "ready serving";
 
-/// One line for each route and then for each notice, sorted.
-fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<String> {
+fn table(config: &str, objects: impl IntoIterator<Item = Object>) -> Table {
     let Config { fixed, live } =
         Config::parse(format!("kubernetes: true\n{config}").as_bytes()).unwrap();
     let guard = Guard::new(&fixed, &live, [].into());
@@ -36,8 +35,14 @@ fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<Strin
     let statics: Vec<_> = live.routes.iter().map(|route| Arc::new(route.spec.clone())).collect();
     let mut notices: Vec<_> = cluster.notices().cloned().collect();
     let specs = claims::settle(&statics, cluster.claims().collect(), &live, &guard, &mut notices);
-    let table = Table::build(specs, &Table::default(), &Ledger::default(), Instant::now());
+    let mut table = Table::build(specs, &Table::default(), &Ledger::default(), Instant::now());
+    table.notices.append(&mut notices);
+    table
+}
 
+/// One line for each route and then for each notice, sorted.
+fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<String> {
+    let table = table(config, objects);
     let routes = table.routes().map(|route| {
         let backends = route.backends().map(|(role, backend)| match role {
             Role::Preferred => format!(" {}", backend.address),
@@ -46,10 +51,7 @@ fn outcome(config: &str, objects: impl IntoIterator<Item = Object>) -> Vec<Strin
         let header = if route.spec.proxy_protocol { " +PROXY" } else { "" };
         format!("{} {}:{}{header}", route.spec.key, route.spec.tenant, backends.collect::<String>())
     });
-    let notices = notices
-        .iter()
-        .chain(&table.notices)
-        .map(|it| format!("~ {}: {}", it.source, it.reason.label()));
+    let notices = table.notices.iter().map(|it| format!("~ {}: {}", it.source, it.reason.label()));
     let mut lines: Vec<_> = routes.chain(notices).collect();
     lines.sort();
     lines
@@ -341,6 +343,15 @@ fn a_bare_host_id_is_an_alias_that_a_later_claim_cannot_take() {
             "~ Ingress b/db: conflict".into()
         ]
     );
+}
+
+#[test]
+fn a_route_knows_its_cluster_by_the_operators_label() {
+    let east =
+        routed("a/east", "east.test", "192.0.2.1").map(|it| it.labelled("scylla/cluster", "east"));
+    let table = table("", east.into_iter().chain(routed("a/db", "db.test", "192.0.2.2")));
+    let cluster = |name| table.find(Some(name), 9142).unwrap().spec.cluster.as_deref();
+    assert_eq!(["east.test", "db.test"].map(cluster), [Some("east"), Some("shop")]);
 }
 
 #[test]
