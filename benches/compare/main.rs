@@ -46,9 +46,11 @@ impl Workload {
             Self::Latency => &["one connection, 256 B: p50 µs", "one connection, 256 B: p99 µs"],
             Self::Connect => &["connect, hello, close: µs of CPU each"],
             Self::Idle => &["5,000 idle connections: bytes each"],
-            Self::Noise => {
-                &["beside 4 streams: p99 µs", "beside 4 streams and 1,000 stalled readers: p99 µs"]
-            }
+            Self::Noise => &[
+                "beside 4 streams: p99 µs",
+                "beside 4 streams, 64 KiB round trips: p99 µs",
+                "beside 4 streams and 1,000 stalled readers: p99 µs",
+            ],
             Self::Syscalls => &["system calls per round trip", "system calls per connection"],
         }
     }
@@ -61,7 +63,7 @@ impl Workload {
             Self::Bulk => vec![subject.streams(4).await.cost(pid, span).await * 1e6],
             Self::Connect => vec![subject.churn(16).cost(pid, span / 2).await],
             Self::Latency => {
-                let latencies = subject.latencies(span).await;
+                let latencies = subject.latencies(256, span).await;
                 vec![latencies.median(), latencies.quantile(0.99)]
             }
             Self::Idle => {
@@ -82,10 +84,10 @@ impl Workload {
             }
             Self::Noise => {
                 let mut figures = Vec::new();
-                for stalled in [0, plan.scaled(1000)] {
+                for (size, stalled) in [(256, 0), (64 * 1024, 0), (256, plan.scaled(1000))] {
                     let _noise = (subject.stalled(stalled).await, subject.streams(4).await);
-                    subject.latencies(span / 3).await;
-                    figures.push(subject.latencies(span).await.quantile(0.99));
+                    subject.latencies(size, span / 3).await;
+                    figures.push(subject.latencies(size, span).await.quantile(0.99));
                 }
                 figures
             }

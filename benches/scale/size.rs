@@ -6,7 +6,7 @@ use crate::Bench;
 use crate::support::measure::{Samples, micros};
 use crate::support::peers::connect;
 use crate::support::process::{self, Messina, Site};
-use crate::support::workloads::{Backends, CLOGGED, ECHO, Subject};
+use crate::support::workloads::{Backends, CLOGGED, ECHO, SOURCE, Subject};
 
 /// The echo route, and others to make up `count`.
 pub(crate) fn site(backends: &Backends, count: usize) -> Site {
@@ -91,7 +91,7 @@ pub(crate) async fn swaps(bench: &Bench) {
             }
         };
         tokio::select! {
-            latencies = subject(&proxy).latencies(bench.plan.span()) => latencies.quantile(0.99),
+            latencies = subject(&proxy).latencies(256, bench.plan.span()) => latencies.quantile(0.99),
             never = reload => never,
         }
     })
@@ -136,11 +136,13 @@ pub(crate) async fn memory(bench: &Bench) {
 
 pub(crate) async fn silent(bench: &Bench) {
     let (backends, count) = (Backends::start(), bench.plan.scaled(9000));
-    let proxy = bench.start(&site(&backends, 1), "").await;
+    let routes = [(ECHO, &[backends.echo.address][..]), (SOURCE, &[backends.source.address])];
+    let proxy = bench.start(&Site::new(&process::routes(&routes)), "").await;
+    let _stream = subject(&proxy).streams(1).await;
     let (mut silent, mut waits) = (Vec::new(), Samples::default());
     for number in 0..count {
         silent.push(connect(proxy.listen).await);
-        if number % 100 == 99 {
+        if number % 1000 == 999 || number + 1 == count {
             let started = Instant::now();
             subject(&proxy).open(1).await;
             waits.0.push(micros(started.elapsed()) / 1e3);
@@ -148,7 +150,7 @@ pub(crate) async fn silent(bench: &Bench) {
     }
     let peak = process::memory(proxy.pid(), "VmHWM") / 1024.0;
     println!(
-        "as {count} silent clients arrive: a real one waits at most {:.1} ms; {peak:.1} MB at the peak",
+        "as {count} silent clients arrive beside a stream: a real one waits at most {:.1} ms; {peak:.1} MB at the peak",
         waits.quantile(1.0)
     );
 }

@@ -36,6 +36,7 @@ impl Acceptor {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, worker) = (NEXT_ID.fetch_add(1, Relaxed), Arc::clone(proxy.workers.first()));
         let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidInput)?;
+        worker.watcher.watch(socket, Source::Door(id))?;
         let (_on_shut, shut) = oneshot::channel();
         worker.send(Errand::Open(Box::new(Door {
             id,
@@ -48,11 +49,6 @@ impl Acceptor {
         })));
         tracing::info!(%address, "listening");
         Ok(Self { id, worker, shut })
-    }
-
-    /// It is not if the worker could not watch the listener.
-    pub(super) fn is_running(&mut self) -> bool {
-        self.shut.try_recv() == Err(oneshot::error::TryRecvError::Empty)
     }
 
     /// When this returns, every connection accepted so far is in the registry.
@@ -78,10 +74,9 @@ pub(super) struct Doors {
 
 impl Doors {
     pub(super) fn open(&mut self, door: Door, now: Instant) {
-        match door.proxy.workers.first().watcher.watch(&door.socket, Source::Door(door.id)) {
-            Ok(()) => _ = self.open.insert(door.id, door),
-            Err(error) => door.report(&error, now),
-        }
+        // Its first event may have come before it did.
+        self.notice(door.id, now);
+        self.open.insert(door.id, door);
     }
 
     pub(super) fn shut(&mut self, id: DoorId) {
@@ -107,8 +102,7 @@ impl Doors {
             Some(door) => match door.accept(ACCEPTS_PER_TURN, now) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => false,
                 Err(error) if error.kind() != ErrorKind::ConnectionAborted => {
-                    door.proxy.ballast.drop_all();
-                    door.report(&error, now);
+                    door.ran_short(&error, now);
                     *due = now + ACCEPT_PAUSE;
                     true
                 }
@@ -150,7 +144,8 @@ impl Door {
         Ok(())
     }
 
-    fn report(&self, error: &io::Error, now: Instant) {
+    fn ran_short(&self, error: &io::Error, now: Instant) {
+        self.proxy.ballast.drop_all();
         self.proxy.metrics.accept_errors.add(1);
         if self.throttle.admit(now).is_some() {
             tracing::warn!(port = self.port, %error, "can't accept; pausing");

@@ -35,7 +35,7 @@ impl Descriptors {
     }
 
     pub(super) fn share_out(self, workers: usize) -> Budget {
-        // Standard streams, runtimes and ballast; then admin callers, discovery and hand-over.
+        // Standard streams, event loops and ballast; then admin callers, discovery and hand-over.
         let reserve = 24 + 4 * workers + (self.0 / 16).min(256);
         // 28 pipes are under half of a user's usual quota, which leaves room for a successor's.
         let pipes = (self.0 / 128).min(28);

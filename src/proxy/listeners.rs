@@ -153,7 +153,7 @@ impl Listeners {
     }
 
     fn start(&self, mut listener: Listener, via: Via) -> io::Result<Listener> {
-        if !listener.acceptor.as_mut().is_some_and(Acceptor::is_running) {
+        if listener.acceptor.is_none() {
             listener.acceptor = Some(Acceptor::start(&self.proxy, &listener.socket, via)?);
         }
         Ok(listener)

@@ -89,7 +89,7 @@ impl Proxy {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.commons.pipes.trim();
-            self.workers.tidy(Instant::now());
+            self.workers.call_roll(Instant::now());
             mimalloc::collect(false);
         }
     }

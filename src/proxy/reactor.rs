@@ -27,7 +27,6 @@ pub(super) fn run(worker: &Worker, mut poll: Poll) -> ! {
         });
         match polled {
             Ok(()) => {}
-            // After SIGCONT, say. Events come before the deadlines that passed meanwhile.
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
             Err(error) => panic!("epoll failed: {error}"),
         }
@@ -57,6 +56,7 @@ pub(super) fn run(worker: &Worker, mut poll: Poll) -> ! {
                 }
             }
         }
+        errands.shrink_to(EVENTS_PER_ROUND);
         roster.end_round();
     }
 }

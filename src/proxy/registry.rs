@@ -133,7 +133,7 @@ impl Connection {
 
     pub(super) fn next_order(&self) -> Option<Order> {
         match &mut *self.mailbox.lock() {
-            Mailbox::Open(orders) => orders.pop(),
+            Mailbox::Open(orders) => (!orders.is_empty()).then(|| orders.remove(0)),
             Mailbox::Closed => None,
         }
     }

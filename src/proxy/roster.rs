@@ -8,9 +8,10 @@ use foldhash::HashMap;
 use mio::event::Event;
 
 use super::{ConnectionId, Session};
-use crate::relay::{Side, Workspace};
+use crate::relay::{Relay, Side, Workspace};
 
-/// A query is relayed as soon as its event comes. Streams stand in line for what time is left.
+/// A session gets a turn as soon as its event comes. One that wants more than that is a stream, and
+/// stands in line for what time is left.
 pub(super) struct Roster {
     entries: HashMap<ConnectionId, Entry>,
     line: VecDeque<ConnectionId>,
@@ -62,7 +63,10 @@ impl Roster {
     pub(super) fn notice(&mut self, id: ConnectionId, side: Side, event: &Event) {
         let Some(mut entry) = self.entries.remove(&id) else { return };
         entry.session.notice(side, event);
-        match entry.session.is_streaming() {
+        let is_more_of_a_stream = |relay: &Relay| {
+            relay.has_pending() || (entry.is_in_line && relay.is_streaming_from(side))
+        };
+        match entry.session.relay().is_some_and(is_more_of_a_stream) {
             true => self.keep(id, entry),
             false => self.run(id, entry, Session::advance),
         }
@@ -121,7 +125,7 @@ impl Roster {
     }
 
     fn keep(&mut self, id: ConnectionId, mut entry: Entry) {
-        if !entry.is_in_line && entry.session.has_more() {
+        if !entry.is_in_line && entry.session.relay().is_some_and(Relay::has_more) {
             entry.is_in_line = true;
             self.line.push_back(id);
         }

@@ -109,6 +109,8 @@ impl Session {
 
     /// Joins its worker. Like the next two, it returns the session unless that has ended or left.
     pub(super) fn enter(mut self: Box<Self>, workspace: &mut Workspace) -> Option<Box<Self>> {
+        workspace.shorten_turns();
+        // Even if they are watched already: events that came before now were dropped.
         match self.watch() {
             Ok(()) => self.obey(workspace),
             Err(error) => self.end(End::because(Outcome::OutOfResources, error)),
@@ -134,6 +136,10 @@ impl Session {
     }
 
     pub(super) fn advance(mut self: Box<Self>, workspace: &mut Workspace) -> Option<Box<Self>> {
+        // Nothing may time out on bytes whose event is still in the queue.
+        if self.deadline().is_some_and(|deadline| deadline <= workspace.now) {
+            self.stage.sockets().for_each(|(_, socket)| socket.assume_ready());
+        }
         if let Stage::Opening(opening) = &mut self.stage {
             let (backend, unsent) = match opening.reach_backend(&mut self.ticket, workspace) {
                 Poll::Pending => return Some(self),
@@ -159,12 +165,11 @@ impl Session {
         }
     }
 
-    pub(super) fn is_streaming(&self) -> bool {
-        matches!(&self.stage, Stage::Relaying(relay) if relay.is_streaming())
-    }
-
-    pub(super) fn has_more(&self) -> bool {
-        matches!(&self.stage, Stage::Relaying(relay) if relay.has_more())
+    pub(super) fn relay(&self) -> Option<&Relay> {
+        match &self.stage {
+            Stage::Opening(_) => None,
+            Stage::Relaying(relay) => Some(relay),
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

@@ -27,7 +27,7 @@ pub(super) struct Worker {
     waker: mio::Waker,
 }
 
-/// Its length is bounded by the connections and listeners that its errands concern.
+/// Its length is bounded by the connections and listeners: each has only a few errands in its life.
 #[derive(Default)]
 struct Inbox {
     errands: Vec<Errand>,
@@ -69,7 +69,8 @@ impl Workers {
         self.0.iter().map(|worker| worker.connections.load(Relaxed))
     }
 
-    pub(super) fn tidy(&self, now: Instant) {
+    /// Asks each to tidy, and so to show that it lives.
+    pub(super) fn call_roll(&self, now: Instant) {
         for worker in &self.0 {
             let mut inbox = worker.inbox.lock();
             if inbox.unanswered_since.is_none() {

@@ -16,10 +16,10 @@ pub(crate) use socket::Socket;
 /// With nothing left to deliver, how long a peer gets to answer our FIN with its own.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// A stream keeps others waiting for this many pipefuls. Yielding after each costs it more CPU.
+/// A streaming flow keeps others waiting for this many pipefuls. Yielding after each costs it more CPU.
 const STEPS_PER_TURN: usize = 8;
 
-/// For this long after any request or answer on a thread, its streams yield after each.
+/// For this long after any new client, request or answer on a thread, its streams yield after each.
 const COURTESY: Duration = Duration::from_millis(100);
 
 /// It never waits. Its owner passes on its sockets' events, and calls `advance` after each, at its
@@ -67,6 +67,10 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub(crate) fn new(now: Instant) -> Self {
         Self { now, buffer: vec![0; COPY_SIZE].into(), courteous_until: now }
+    }
+
+    pub(crate) fn shorten_turns(&mut self) {
+        self.courteous_until = self.now + COURTESY;
     }
 }
 
@@ -123,8 +127,12 @@ impl Relay {
         self.close_by.get_or_insert(latest);
     }
 
-    pub(crate) fn is_streaming(&self) -> bool {
-        self.flows.iter().any(Flow::is_streaming)
+    pub(crate) fn is_streaming_from(&self, source: Side) -> bool {
+        self.flows[source as usize].is_streaming()
+    }
+
+    pub(crate) fn has_pending(&self) -> bool {
+        self.flows.iter().any(Flow::has_pending)
     }
 
     /// Whether its turn ended with work left, of which no event will tell.
@@ -182,7 +190,7 @@ impl Relay {
                 Step::Moved(sent) => {
                     count(sink, sent);
                     if std::mem::replace(&mut self.spoke_last, source) != source {
-                        workspace.courteous_until = workspace.now + COURTESY;
+                        workspace.shorten_turns();
                     }
                     if flow.is_streaming() && workspace.now < workspace.courteous_until {
                         return true;
@@ -215,8 +223,7 @@ impl Relay {
 
     /// A guess that no request is in flight: nothing pending, and the backend spoke last.
     fn is_quiet(&self) -> bool {
-        let is_busy = self.has_more() || self.flows.iter().any(Flow::has_pending);
-        !is_busy && self.spoke_last == Side::Backend
+        !self.has_more() && !self.has_pending() && self.spoke_last == Side::Backend
     }
 
     /// Shutting the backend's socket both ways leaves what it has already sent to be read, and

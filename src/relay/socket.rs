@@ -35,6 +35,11 @@ impl Socket {
         self.writable |= event.is_writable() || event.is_write_closed();
     }
 
+    /// For when events may be late, or lost.
+    pub(crate) fn assume_ready(&mut self) {
+        (self.readable, self.writable) = (true, true);
+    }
+
     pub(crate) fn is_readable(&self) -> bool {
         self.readable
     }
@@ -64,7 +69,10 @@ impl Socket {
         &mut self,
         read: impl FnOnce(BorrowedFd<'_>) -> rustix::io::Result<T>,
     ) -> io::Result<Option<T>> {
-        unless_blocked(read(self.inner.as_fd()), &mut self.readable)
+        let result = unless_blocked(read(self.inner.as_fd()), &mut self.readable);
+        // An ending socket never blocks. The news was of an earlier dial, under the same token.
+        self.is_ending &= self.readable;
+        result
     }
 
     pub(super) fn write_with<T>(

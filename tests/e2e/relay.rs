@@ -86,6 +86,29 @@ async fn silence_ends_a_connection_only_if_an_idle_timeout_is_set() {
 }
 
 #[tokio::test]
+async fn after_a_stall_no_timeout_falls_on_a_client_that_spoke_in_time() {
+    let (site, _echo) = two_tenants();
+    let proxy = site.start("--workers 1 --idle-timeout 5s --hello-timeout 5s").await;
+    // More than one look at epoll returns.
+    let mut relayed = many(100, async || proxy.echoed("a.test").await).await;
+    let mut greeting = proxy.connect().await;
+    proxy.expect_metric("hellos_waiting", 1).await;
+
+    proxy.signal(Signal::STOP);
+    for client in &mut relayed {
+        client.write_all(b"ping").await.unwrap();
+    }
+    greeting.write_all(&Hello::new("a.test").bytes()).await.unwrap();
+    // The stall itself.
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    proxy.signal(Signal::CONT);
+    for client in &mut relayed {
+        expect(client, b"ping").await;
+    }
+    expect(&mut greeting, &Hello::new("a.test").bytes()).await;
+}
+
+#[tokio::test]
 async fn an_idle_connection_holds_two_descriptors_even_after_a_stream() {
     let (proxy, backend) = one_route("").await;
     let baseline = proxy.descriptors();

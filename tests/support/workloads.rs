@@ -182,13 +182,13 @@ impl Subject {
         work
     }
 
-    /// The microseconds of each 256-byte round trip on one connection.
-    pub(crate) async fn latencies(self, span: Duration) -> Samples {
-        let mut client = self.open(1).await.remove(0);
+    /// The microseconds of each round trip on one connection.
+    pub(crate) async fn latencies(self, size: usize, span: Duration) -> Samples {
+        let (mut client, mut buffer) = (self.open(1).await.remove(0), vec![0; size]);
         let (mut samples, began) = (Samples::default(), Instant::now());
         while began.elapsed() < span {
             let sent = Instant::now();
-            round_trip(&mut client, &mut [0; 256]).await;
+            round_trip(&mut client, &mut buffer).await;
             samples.0.push(micros(sent.elapsed()));
         }
         samples
