@@ -19,8 +19,11 @@ const LINGER: Duration = Duration::from_secs(2);
 /// A streaming flow keeps others waiting for this many pipefuls. Yielding after each costs it more CPU.
 const STEPS_PER_TURN: usize = 8;
 
-/// For this long after any new client, request or answer on a thread, its streams yield after each.
+/// For this long after any new client, request or answer on a thread, turns are short.
 const COURTESY: Duration = Duration::from_millis(100);
+
+/// A short turn ends once it has moved this much. A page of results still takes only one.
+const SHORT_TURN: usize = 256 * 1024;
 
 /// It never waits. Its owner passes on its sockets' events, and calls `advance` after each, at its
 /// `deadline`, and for as long as it `has_more`. Through `snapshot`, another process can go on.
@@ -177,7 +180,7 @@ impl Relay {
         workspace: &mut Workspace,
         count: &impl Fn(Side, usize),
     ) -> bool {
-        let (sink, mut has_changed) = (source.other(), false);
+        let (sink, mut moved, mut has_changed) = (source.other(), 0, false);
         for _ in 0..STEPS_PER_TURN {
             let ([client, backend], flow) = (&mut self.sockets, &mut self.flows[source as usize]);
             let (from, to) =
@@ -192,7 +195,8 @@ impl Relay {
                     if std::mem::replace(&mut self.spoke_last, source) != source {
                         workspace.shorten_turns();
                     }
-                    if flow.is_streaming() && workspace.now < workspace.courteous_until {
+                    moved += sent;
+                    if moved >= SHORT_TURN && workspace.now < workspace.courteous_until {
                         return true;
                     }
                 }

@@ -14,6 +14,9 @@ use crate::testing::seeded;
 const CLIENT: usize = Side::Client as usize;
 const BACKEND: usize = Side::Backend as usize;
 
+/// It only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(60);
+
 /// A relay between real sockets, on a real epoll and a simulated clock.
 struct Rig {
     relay: Relay,
@@ -86,7 +89,7 @@ impl Rig {
             }
             match self.relay.has_more() {
                 true => _ = self.turn(Duration::ZERO),
-                false => assert!(self.turn(Duration::from_secs(60)), "the relay is stranded"),
+                false => assert!(self.turn(PATIENCE), "the relay is stranded"),
             }
         }
     }
@@ -252,7 +255,8 @@ fn only_a_half_closed_relay_gives_up_on_silence() {
     rig.pass_time(rig.commons.half_close_timeout - Duration::from_millis(1));
     assert_eq!(rig.ending, None);
     // It also waits for its FIN to be acknowledged, which the kernel may put off.
-    while rig.ending.is_none() {
+    let began = Instant::now();
+    while rig.ending.is_none() && began.elapsed() < PATIENCE {
         rig.pass_time(LINGER);
     }
     assert_eq!(rig.ending, Some(Ending::Closed(Side::Client)));
