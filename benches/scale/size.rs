@@ -103,11 +103,11 @@ pub(crate) async fn reloads(bench: &Bench) {
     let proxy = bench.start(&site(&backends, 1000), "").await;
     let config = std::fs::read_to_string(proxy.path("config.yaml")).unwrap();
     let mut waits = Samples::default();
-    for _ in 0..3 * bench.plan.rounds() {
+    for change in 1..=3 * bench.plan.rounds() {
         // So that changes fall anywhere between two looks at the file.
         tokio::time::sleep(Duration::from_millis(fastrand::u64(..200))).await;
         let started = Instant::now();
-        proxy.reconfigure(&config).await;
+        proxy.reconfigure(&format!("{config}maxConnections: {change}")).await;
         waits.0.push(micros(started.elapsed()) / 1e3);
     }
     let (median, worst) = (waits.median(), waits.quantile(1.0));
