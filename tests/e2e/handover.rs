@@ -119,6 +119,12 @@ async fn connections_still_greeting_or_dialling_get_through() {
 async fn a_successor_that_dies_or_hangs_before_it_acknowledges_loses_nothing() {
     let (mut proxy, backend) = one_route(FLAGS).await;
     let traffic = traffic_of_every_manner(&proxy, &backend).await;
+    // With these pending, the batch is larger than the hand-over socket's buffer.
+    let mut clogged = many(4, async || {
+        let (client, mut server) = proxy.pair("a.test", &backend).await;
+        (fill(&mut server).await, client, server)
+    })
+    .await;
     // It has the challenge, the offer, or the connections and their descriptors.
     for (failures, (rounds, dies)) in (0..).zip([(0, true), (1, true), (2, true), (2, false)]) {
         let (listener, successor) = (interloper::listen(&proxy), proxy.spawn(VIA_INTERLOPER));
@@ -127,9 +133,12 @@ async fn a_successor_that_dies_or_hangs_before_it_acknowledges_loses_nothing() {
         let held = Some((channel.pass_unanswered().await, successor)).filter(|_| !dies);
         proxy.expect_metric("handovers_total failure", failures).await;
         drop(held);
-        assert!(proxy.is_ready().await && proxy.metric("connections_open").await == 6.0);
+        assert!(proxy.is_ready().await && proxy.metric("connections_open").await == 10.0);
     }
     upgrade(&mut proxy, FLAGS).await;
+    for (sent, client, _server) in &mut clogged {
+        expect(client, sent).await;
+    }
     traffic.finish().await;
 }
 

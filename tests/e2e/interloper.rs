@@ -11,8 +11,8 @@ use rustix::net::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::support::in_time;
 use crate::support::process::Site;
+use crate::support::{PATIENCE, in_time};
 
 /// The successor is to be given this socket. The predecessor has `handover.sock`.
 pub(crate) const SOCKET: &str = "interloper.sock";
@@ -26,7 +26,10 @@ pub(crate) struct Interloper {
 
 pub(crate) fn listen(site: &Site) -> UnixListener {
     let _ = std::fs::remove_file(site.path(SOCKET));
-    UnixListener::bind(site.path(SOCKET)).unwrap()
+    let listener = UnixListener::bind(site.path(SOCKET)).unwrap();
+    // A thread that blocks for ever would keep even a failed test from ending.
+    socket2::SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+    listener
 }
 
 /// The two sides take turns, the predecessor first. This passes on `rounds` of them, or all, and
@@ -39,7 +42,7 @@ pub(crate) async fn pass(
 ) -> Interloper {
     let path = site.path("handover.sock");
     let successor =
-        in_time("a successor", spawn_blocking(move || listener.accept())).await.unwrap().unwrap().0;
+        spawn_blocking(move || listener.accept()).await.unwrap().expect("a successor").0;
     let predecessor = UnixStream::connect(path).unwrap();
     Interloper { successor, predecessor, overheard: vec![] }.pass_more(rounds, edit).await
 }
@@ -59,11 +62,11 @@ impl Interloper {
 
     /// Passes on the predecessor's next message, and no answer.
     pub(crate) async fn pass_unanswered(self) -> Self {
-        spawn_blocking(|| {
-            forward(&self.predecessor, &self.successor, |_| ()).map(|_| self).unwrap()
-        })
-        .await
-        .unwrap()
+        // A stopped successor takes only as much of a large batch as its socket holds.
+        self.successor.set_nonblocking(true).unwrap();
+        let passing =
+            spawn_blocking(|| forward(&self.predecessor, &self.successor, |_| ()).map(|_| self));
+        in_time("a message", passing).await.unwrap().unwrap()
     }
 }
 
