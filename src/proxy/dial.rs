@@ -34,26 +34,26 @@ impl Dial {
         Self { route, started: now, tries, current: None, last_failure: None }
     }
 
-    /// Ready with the socket, and how much of `replay` it took. Sending is how we learn whether a
-    /// socket has connected, which works with no bytes too.
+    /// Ready with a socket on which nothing has been sent, and with the connection's backend set.
     pub(super) fn advance(
         &mut self,
         ticket: &Ticket,
-        replay: &[u8],
+        speaks_first: bool,
         now: Instant,
-    ) -> Poll<Result<(Socket, usize), End>> {
+    ) -> Poll<Result<Socket, End>> {
         loop {
             let Some(mut attempt) = self.current.take() else {
                 let plan = self.tries.next(now).ok_or_else(|| self.failure())?;
-                self.begin(plan, ticket, !replay.is_empty(), now);
+                self.begin(plan, ticket, speaks_first, now);
                 continue;
             };
-            match attempt.socket.send(replay) {
-                Ok(Some(sent)) => {
+            // An event may be of an earlier attempt. An empty send tells how this one stands.
+            match attempt.socket.send(&[]) {
+                Ok(Some(_)) => {
                     attempt.plan.backend.answered();
                     self.route.count(|tally| tally.dialled(self.started.elapsed()));
                     ticket.connection.backend.get_or_init(|| attempt.occupied);
-                    return Poll::Ready(Ok((attempt.socket, sent)));
+                    return Poll::Ready(Ok(attempt.socket));
                 }
                 Ok(None) if now < attempt.plan.ends => {
                     self.current = Some(attempt);

@@ -1,6 +1,5 @@
 //! A connection's way to its backend: hello, route, limits, dial, replay.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Instant;
@@ -8,7 +7,7 @@ use std::time::Instant;
 use super::Greeting;
 use super::dial::Dial;
 use super::ticket::{End, Ticket};
-use crate::relay::{Side, Socket, Workspace};
+use crate::relay::{Socket, Workspace};
 use crate::routing::Route;
 use crate::tally::Outcome;
 use crate::wire::hello::ServerName;
@@ -18,16 +17,14 @@ pub(crate) struct Opening {
     pub(crate) greeting: Greeting,
     /// Present once the connection has its route and its seat.
     dial: Option<Dial>,
-    /// Ours, for the backend. Empty unless the route asks for one.
-    proxy_header: Vec<u8>,
 }
 
 impl Opening {
     pub(super) fn new(greeting: Greeting) -> Self {
-        Self { greeting, dial: None, proxy_header: Vec::new() }
+        Self { greeting, dial: None }
     }
 
-    /// Ready with the backend's socket, and whatever of the replay it had no room for.
+    /// Ready with the backend's socket, and the bytes that go to it first.
     pub(super) fn reach_backend(
         &mut self,
         ticket: &mut Ticket,
@@ -39,21 +36,18 @@ impl Opening {
             None => {
                 let name = ready!(self.greeting.read(ticket, workspace))?;
                 let route = admit(ticket, name, self.greeting.prelude.was_admitted, now)?;
-                if route.spec.proxy_protocol {
-                    let (source, destination) =
-                        (ticket.connection.client(), self.greeting.destination()?);
-                    self.proxy_header = proxy_header::write(Ends { source, destination });
-                }
                 self.dial.insert(Dial::new(route, ticket.connection.id, now))
             }
         };
-        let replay = match (&self.proxy_header[..], &self.greeting.prelude.received[..]) {
-            ([], received) => Cow::Borrowed(received),
-            (header, received) => Cow::Owned([header, received].concat()),
-        };
-        let (backend, sent) = ready!(dial.advance(ticket, &replay, now))?;
-        ticket.count_bytes(Side::Backend, sent);
-        Poll::Ready(Ok((backend, replay[sent..].to_vec())))
+        let backend =
+            ready!(dial.advance(ticket, !self.greeting.prelude.received.is_empty(), now))?;
+
+        let mut replay = std::mem::take(&mut self.greeting.prelude.received);
+        if ticket.connection.route().is_some_and(|route| route.spec.proxy_protocol) {
+            let (source, destination) = (ticket.connection.client(), self.greeting.destination()?);
+            replay.splice(..0, proxy_header::write(Ends { source, destination }));
+        }
+        Poll::Ready(Ok((backend, replay)))
     }
 
     pub(super) fn sockets(&mut self) -> (&mut Socket, Option<&mut Socket>) {

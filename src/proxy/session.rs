@@ -141,13 +141,13 @@ impl Session {
             self.stage.sockets().for_each(|(_, socket)| socket.assume_ready());
         }
         if let Stage::Opening(opening) = &mut self.stage {
-            let (backend, unsent) = match opening.reach_backend(&mut self.ticket, workspace) {
+            let (backend, replay) = match opening.reach_backend(&mut self.ticket, workspace) {
                 Poll::Pending => return Some(self),
                 Poll::Ready(Err(end)) => return self.end(end),
                 Poll::Ready(Ok(reached)) => reached,
             };
             let Stage::Opening(opening) = self.stage else { unreachable!("matched above") };
-            self.stage = Stage::Relaying(Relay::new(opening.greeting.client, backend, unsent));
+            self.stage = Stage::Relaying(Relay::new(opening.greeting.client, backend, replay));
         }
         let (ticket, commons) = (&self.ticket, &self.ticket.proxy.commons);
         if let Stage::Relaying(relay) = &mut self.stage

@@ -85,7 +85,7 @@ pub(crate) struct Snapshot {
 }
 
 impl Relay {
-    /// `opening` goes to the backend first.
+    /// `opening` goes to the backend first, in one write if the socket has room.
     pub(crate) fn new(client: Socket, backend: Socket, opening: Vec<u8>) -> Self {
         let snapshot = Snapshot {
             from_client: (FlowState::Open, opening),
