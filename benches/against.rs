@@ -8,8 +8,9 @@ use std::ffi::OsStr;
 use std::process::Command;
 
 use clap::Parser;
-use support::measure::{Cores, Options, Samples};
+use support::measure::Cores;
 use support::process::{Sandbox, routes};
+use support::rounds::{Options, Samples};
 use support::workloads::{Backends, ECHO, Target};
 
 const ROWS: [&str; 3] = [

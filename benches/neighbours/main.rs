@@ -5,13 +5,14 @@ mod support;
 
 mod noise;
 mod proxies;
-mod quiet;
 
 use clap::Parser;
 use noise::{Noise, NoisyTenant};
 use proxies::Proxy;
-use quiet::QuietTenant;
-use support::measure::{Cores, Options, Samples};
+use support::measure::Cores;
+use support::private_loopback;
+use support::quiet::QuietTenant;
+use support::rounds::{Options, Samples};
 
 /// One proxy's figures in microseconds, with a sample for each round.
 #[derive(Default)]
@@ -46,13 +47,13 @@ async fn main() {
 }
 
 async fn measure_once(proxy: Proxy, noise: Noise, options: &Options, cores: &Cores) -> Samples {
-    let quiet = QuietTenant::start();
+    let quiet = QuietTenant::start(private_loopback());
     let mut noisy = NoisyTenant::new(noise, options);
     let running = proxy.start(&quiet, &noisy, cores).await;
     let client = quiet.connect(running.quiet_address).await;
     noisy.begin(running.sandbox.listen, running.api.clone());
     // The first moments count, since no backend is known to be failing yet.
-    client.round_trips(3 * options.span()).await
+    client.round_trips_during(tokio::time::sleep(3 * options.span())).await
 }
 
 impl Figures {

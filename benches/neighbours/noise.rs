@@ -10,10 +10,10 @@ use tokio::task::JoinSet;
 
 use crate::support::fake_api::FakeApi;
 use crate::support::hello::{Hello, in_records};
-use crate::support::measure::Options;
 use crate::support::objects::{Object, routed, slice};
 use crate::support::peers::{Backend, RunningBackend};
 use crate::support::private_loopback;
+use crate::support::rounds::Options;
 
 pub(crate) const NOISY: &str = "noisy.test";
 

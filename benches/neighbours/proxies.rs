@@ -8,10 +8,10 @@ use std::sync::Arc;
 use tokio::net::TcpStream;
 
 use crate::noise::{NOISY, Noise, NoisyTenant};
-use crate::quiet::{QUIET, QuietTenant};
 use crate::support::fake_api::FakeApi;
 use crate::support::measure::Cores;
 use crate::support::process::{Sandbox, routes};
+use crate::support::quiet::{QUIET, QuietTenant};
 use crate::support::until;
 
 #[derive(Clone, Copy, PartialEq)]

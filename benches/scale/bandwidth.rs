@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::Bench;
-use crate::support::measure::{Samples, cpu_time, micros};
+use crate::support::measure::{cpu_time, micros};
 use crate::support::process::{Sandbox, routes};
+use crate::support::rounds::Samples;
 use crate::support::workloads::{Backends, ECHO, SOURCE, Target, round_trip};
 
 pub(crate) async fn bandwidth(bench: &Bench) {

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use crate::Bench;
 use crate::support::fake_api::FakeApi;
-use crate::support::measure::{Samples, cpu_time, main_thread_time, micros};
+use crate::support::measure::{cpu_time, main_thread_time, micros};
 use crate::support::objects::{routed, slice};
 use crate::support::process::{Sandbox, memory};
+use crate::support::rounds::Samples;
 
 /// Each route has an Ingress, a Service and a slice; each namespace has ten routes.
 pub(crate) async fn discovery(bench: &Bench) {

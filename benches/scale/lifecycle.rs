@@ -10,9 +10,10 @@ use tokio::time::sleep;
 
 use crate::Bench;
 use crate::size::{sandbox, target};
-use crate::support::measure::{Samples, micros};
+use crate::support::measure::micros;
 use crate::support::peers::{Backend, expect_fin};
 use crate::support::process::{Sandbox, routes};
+use crate::support::rounds::Samples;
 use crate::support::workloads::{Backends, round_trip};
 
 /// Batches hold 32 consecutive connections, so pinging one in 32 sees every batch's pause.

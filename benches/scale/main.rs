@@ -9,8 +9,9 @@ mod lifecycle;
 mod size;
 
 use clap::Parser;
-use support::measure::{Cores, Options};
+use support::measure::Cores;
 use support::process::{Messina, Sandbox};
+use support::rounds::Options;
 
 struct Bench {
     options: Options,

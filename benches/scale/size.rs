@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::Bench;
-use crate::support::measure::{Samples, micros};
+use crate::support::measure::micros;
 use crate::support::peers::connect;
 use crate::support::process::{self, Messina, Sandbox};
+use crate::support::rounds::Samples;
 use crate::support::workloads::{Backends, ECHO, SOURCE, Target, UNREAD};
 
 /// Makes a sandbox with `count` routes, one of which is the echo route.

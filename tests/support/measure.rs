@@ -1,6 +1,5 @@
 //! Measuring tools for the benchmarks.
 
-use std::fmt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,8 +10,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 /// The first CPU that we may use is the proxy's, and the last is the load's.
 pub(crate) struct Cores {
-    proxy: CpuSet,
-    load: CpuSet,
+    proxy: usize,
+    load: usize,
 }
 
 impl Cores {
@@ -20,22 +19,34 @@ impl Cores {
     pub(crate) fn claim() -> Self {
         let allowed = sched_getaffinity(None).unwrap();
         let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
-        let [proxy, load] = [allowed[0], allowed[allowed.len() - 1]].map(|cpu| {
-            let mut set = CpuSet::new();
-            set.set(cpu);
-            set
-        });
-        sched_setaffinity(None, &load).unwrap();
-        Self { proxy, load }
+        let cores = Self { proxy: allowed[0], load: allowed[allowed.len() - 1] };
+        pin_to(cores.load);
+        cores
     }
 
     /// Processes that `spawn` starts inherit the proxy's CPU.
     pub(crate) fn for_proxy<T>(&self, spawn: impl FnOnce() -> T) -> T {
-        sched_setaffinity(None, &self.proxy).unwrap();
+        pin_to(self.proxy);
         let spawned = spawn();
-        sched_setaffinity(None, &self.load).unwrap();
+        pin_to(self.load);
         spawned
     }
+
+    /// The time that the proxy's CPU has been idle, to a hundredth of a second. The kernel measures
+    /// it, where it only samples the other states.
+    pub(crate) fn proxy_idle_time(&self) -> Duration {
+        let stat = std::fs::read_to_string("/proc/stat").unwrap();
+        let prefix = format!("cpu{} ", self.proxy);
+        let states = stat.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap();
+        let idle_and_waiting = states.split(' ').skip(3).take(2);
+        idle_and_waiting.map(|ticks| Duration::from_millis(10) * ticks.parse().unwrap()).sum()
+    }
+}
+
+fn pin_to(cpu: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    sched_setaffinity(None, &set).unwrap();
 }
 
 /// User and kernel time of all of a process's threads.
@@ -84,66 +95,6 @@ pub(crate) async fn until_idle(pid: u32) {
     .await;
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct Samples(pub(crate) Vec<f64>);
-
-impl Samples {
-    pub(crate) fn quantile(&self, share: f64) -> f64 {
-        let mut sorted = self.0.clone();
-        sorted.sort_by(f64::total_cmp);
-        sorted[((sorted.len() - 1) as f64 * share).round() as usize]
-    }
-
-    pub(crate) fn median(&self) -> f64 {
-        self.quantile(0.5)
-    }
-
-    /// Divides round by round, so that a slow period of the machine cancels out.
-    pub(crate) fn over(&self, other: &Self) -> Self {
-        Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
-    }
-}
-
-/// Prints ratios as their median and their interquartile range.
-impl fmt::Display for Samples {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.2}× ({:.2}–{:.2})", self.median(), self.quantile(0.25), self.quantile(0.75))
-    }
-}
-
 pub(crate) fn micros(span: Duration) -> f64 {
     span.as_secs_f64() * 1e6
-}
-
-/// The arguments that every benchmark takes.
-#[derive(clap::Parser)]
-pub(crate) struct Options {
-    /// Only the measurements whose names contain this
-    only: Option<String>,
-    #[arg(long, default_value_t = 9)]
-    rounds: usize,
-    /// One short, small round: enough to show that everything runs, and to measure nothing
-    #[arg(long)]
-    pub(crate) brief: bool,
-    /// Passed by cargo
-    #[arg(long, hide = true)]
-    bench: bool,
-}
-
-impl Options {
-    pub(crate) fn includes(&self, name: &str) -> bool {
-        self.only.as_ref().is_none_or(|only| name.contains(only))
-    }
-
-    pub(crate) fn rounds(&self) -> usize {
-        if self.brief { 1 } else { self.rounds }
-    }
-
-    pub(crate) fn scaled(&self, count: usize) -> usize {
-        if self.brief { count.div_ceil(20) } else { count }
-    }
-
-    pub(crate) fn span(&self) -> Duration {
-        Duration::from_millis(if self.brief { 100 } else { 600 })
-    }
 }

@@ -10,6 +10,8 @@ pub(crate) mod metrics;
 pub(crate) mod objects;
 pub(crate) mod peers;
 pub(crate) mod process;
+pub(crate) mod quiet;
+pub(crate) mod rounds;
 pub(crate) mod standin;
 pub(crate) mod traffic;
 pub(crate) mod workloads;

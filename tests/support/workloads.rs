@@ -1,6 +1,6 @@
 //! The benchmarks' load. Clients and backends share the calling thread.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -12,8 +12,10 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
 use super::hello::Hello;
-use super::measure::{Samples, cpu_time, micros};
+use super::measure::{cpu_time, micros};
 use super::peers::{Backend, RunningBackend, connect, expect};
+use super::private_loopback;
+use super::rounds::Samples;
 use super::traffic::pattern;
 
 /// The names that lead to each of the `Backends`.
@@ -38,7 +40,12 @@ pub(crate) struct Backends {
 
 impl Backends {
     pub(crate) fn start() -> Self {
-        let echo = Backend::new().serve(async |mut stream: TcpStream| {
+        Self::start_at(private_loopback())
+    }
+
+    pub(crate) fn start_at(ip: IpAddr) -> Self {
+        let backend = || Backend::at((ip, 0).into());
+        let echo = backend().serve(async |mut stream: TcpStream| {
             let mut buffer = Vec::with_capacity(1024);
             while stream.read_buf(&mut buffer).await? > 0 {
                 stream.write_all(&buffer).await?;
@@ -54,8 +61,8 @@ impl Backends {
                 tokio::task::yield_now().await;
             }
         };
-        let unread = Backend::new().with_segment_size(ETHERNET_MSS).serve(write_stream);
-        Self { echo, source: Backend::new().serve(write_stream), unread }
+        let unread = backend().with_segment_size(ETHERNET_MSS).serve(write_stream);
+        Self { echo, source: backend().serve(write_stream), unread }
     }
 }
 
@@ -77,13 +84,18 @@ pub(crate) struct Work {
 
 impl Work {
     /// Returns the microseconds of the process's CPU time for each operation, after a warm-up.
-    pub(crate) async fn cost(mut self, pid: u32, span: Duration) -> f64 {
+    pub(crate) async fn cost(self, pid: u32, span: Duration) -> f64 {
+        self.cost_by(|| cpu_time(pid), span).await
+    }
+
+    /// As `cost`, with another measure of the CPU time so far.
+    pub(crate) async fn cost_by(mut self, cpu_time: impl Fn() -> Duration, span: Duration) -> f64 {
         tokio::time::sleep(span / 4).await;
-        let cpu_before = cpu_time(pid);
+        let cpu_before = cpu_time();
         let done_before = self.done.load(Relaxed);
         tokio::time::sleep(span).await;
-        let cost =
-            micros(cpu_time(pid) - cpu_before) / (self.done.load(Relaxed) - done_before) as f64;
+        let cost = micros(cpu_time().saturating_sub(cpu_before))
+            / (self.done.load(Relaxed) - done_before) as f64;
         assert!(self.tasks.try_join_next().is_none(), "a client failed");
         self.tasks.shutdown().await;
         cost
@@ -103,6 +115,16 @@ impl Target {
             clients.extend(join_all((0..together).map(|_| self.connect_echo(&hello))).await);
         }
         clients
+    }
+
+    /// Every client begins at once. It returns when each has had its hello back.
+    pub(crate) async fn storm(self, count: usize) -> Vec<TcpStream> {
+        let hello: Arc<[u8]> = hello(ECHO).into();
+        let client = |_| {
+            let hello = Arc::clone(&hello);
+            async move { self.connect_echo(&hello).await }
+        };
+        (0..count).map(client).collect::<JoinSet<_>>().join_all().await
     }
 
     pub(crate) async fn answers(self) -> bool {

@@ -10,8 +10,8 @@ issue() { # NAME EXTENSION
         -addext basicConstraints=CA:FALSE -addext "$2" -keyout "$1.key" -out "$1.crt" 2>/dev/null
 }
 openssl req -x509 -newkey rsa:2048 -nodes -days 30 -subj /CN=ca -keyout ca.key -out ca.crt 2>/dev/null
-# The pager dials localhost.
-issue server "subjectAltName=DNS:localhost,DNS:$domain,DNS:*.$domain"
+# The pager dials localhost, and the benchmark's direct session the nodes.
+issue server "subjectAltName=DNS:localhost,DNS:$domain,DNS:*.$domain,IP:198.18.1.1,IP:198.18.1.2,IP:198.18.1.3"
 issue client extendedKeyUsage=clientAuth
 cat server.key server.crt >server.pem
 openssl pkcs12 -export -in client.crt -inkey client.key -out client.p12 -passout pass:not-a-secret

@@ -1,15 +1,16 @@
 //! The quiet tenant. It has threads of its own, so that it never queues behind the noisy one's load.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_blocking;
 
-use crate::support::hello::Hello;
-use crate::support::measure::{Samples, micros};
-use crate::support::private_loopback;
+use super::hello::Hello;
+use super::measure::micros;
+use super::rounds::Samples;
 
 pub(crate) const QUIET: &str = "quiet.test";
 
@@ -23,8 +24,8 @@ pub(crate) struct QuietTenant {
 pub(crate) struct QuietClient(TcpStream);
 
 impl QuietTenant {
-    pub(crate) fn start() -> Self {
-        let listener = TcpListener::bind((private_loopback(), 0)).unwrap();
+    pub(crate) fn start(ip: IpAddr) -> Self {
+        let listener = TcpListener::bind((ip, 0)).unwrap();
         let address = listener.local_addr().unwrap();
         thread::spawn(move || {
             let (mut stream, _) = listener.accept()?;
@@ -50,12 +51,13 @@ impl QuietTenant {
 }
 
 impl QuietClient {
-    /// The microseconds of each.
-    pub(crate) async fn round_trips(mut self, span: Duration) -> Samples {
+    /// The microseconds of each round trip that begins before `work` ends.
+    pub(crate) async fn round_trips_during(mut self, work: impl Future<Output = ()>) -> Samples {
+        let working = Arc::new(());
+        let watched = Arc::downgrade(&working);
         let measure = move || {
             let mut samples = Samples::default();
-            let began = Instant::now();
-            while began.elapsed() < span {
+            while watched.strong_count() > 0 || samples.0.is_empty() {
                 let sent = Instant::now();
                 self.round_trip(&mut [0; 256]);
                 samples.0.push(micros(sent.elapsed()));
@@ -64,7 +66,10 @@ impl QuietClient {
             }
             samples
         };
-        spawn_blocking(measure).await.unwrap()
+        let samples = spawn_blocking(measure);
+        work.await;
+        drop(working);
+        samples.await.unwrap()
     }
 
     fn round_trip(&mut self, bytes: &mut [u8]) {
