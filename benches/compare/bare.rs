@@ -1,10 +1,10 @@
 //! The least that a relay can do with epoll, which shows what the kernel alone costs.
 //!
-//! Each port leads to one backend. It reads no hello, counts nothing, has no timers or keepalive,
-//! and closes both sockets at the first FIN. Nor is it fair, so its tails are no floor.
+//! Each port leads to one backend. It reads no hello, counts nothing, and has no timers or
+//! keepalive. Nor is it fair, so its tails are no floor.
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::Command;
 
@@ -30,6 +30,7 @@ struct End {
     other: usize,
     is_readable: bool,
     is_ending: bool,
+    has_ended: bool,
     unsent: Vec<u8>,
     pipe: Option<Pipe>,
 }
@@ -107,9 +108,15 @@ impl Relay {
     fn add(&mut self, socket: Socket, other: usize) {
         self.register(&socket);
         let token = token_of(&socket);
-        let unsent = Vec::new();
-        self.ends[token] =
-            Some(End { socket, other, is_readable: false, is_ending: false, unsent, pipe: None });
+        self.ends[token] = Some(End {
+            socket,
+            other,
+            is_readable: false,
+            is_ending: false,
+            has_ended: false,
+            unsent: Vec::new(),
+            pipe: None,
+        });
     }
 
     fn register(&self, socket: &Socket) {
@@ -126,8 +133,8 @@ impl Relay {
         let is_open = |result: io::Result<()>| {
             result.map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |()| true)
         };
-        let are_open = is_open(this.pump(&that.socket, &mut self.buffer))
-            && (!is_writable || is_open(that.pump(&this.socket, &mut self.buffer)));
+        let are_open = is_open(this.pump(that, &mut self.buffer))
+            && (!is_writable || is_open(that.pump(this, &mut self.buffer)));
         if !are_open {
             self.ends[token] = None;
             self.ends[other] = None;
@@ -136,8 +143,9 @@ impl Relay {
 }
 
 impl End {
-    /// Moves bytes until a socket would block. The end of the stream is an error.
-    fn pump(&mut self, mut sink: &Socket, buffer: &mut [u8]) -> io::Result<()> {
+    /// Moves bytes until a socket would block. The end of both streams is an error.
+    fn pump(&mut self, other: &Self, buffer: &mut [u8]) -> io::Result<()> {
+        let mut sink = &other.socket;
         loop {
             while !self.unsent.is_empty() {
                 self.unsent = self.unsent.split_off(sink.write(&self.unsent)?);
@@ -146,15 +154,18 @@ impl End {
                 pipe.held -=
                     splice(&pipe.reader, None, sink, None, pipe.held, SpliceFlags::NONBLOCK)?;
             }
-            if !std::mem::take(&mut self.is_readable) {
+            if !std::mem::take(&mut self.is_readable) || self.has_ended {
                 return Ok(());
             }
             let length = match &mut self.pipe {
                 Some(pipe) => pipe.fill(&self.socket)?,
                 None => self.copy(sink, buffer)?,
             };
-            if length == 0 {
+            self.has_ended = length == 0;
+            if self.has_ended && other.has_ended {
                 return Err(io::ErrorKind::UnexpectedEof.into());
+            } else if self.has_ended {
+                return sink.shutdown(Shutdown::Write);
             }
             // A short read has emptied the socket.
             self.is_readable = self.pipe.is_some() || length == COPY_SIZE || self.is_ending;

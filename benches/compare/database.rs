@@ -159,6 +159,10 @@ fn tls_config(certificates: &std::path::Path) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(read("ca.crt")).unwrap();
     let key = PrivateKeyDer::from_pem_file(certificates.join("client.key")).unwrap();
-    let builder = ClientConfig::builder().with_root_certificates(roots);
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots);
     builder.with_client_auth_cert(vec![read("client.crt")], key).unwrap()
 }

@@ -69,11 +69,11 @@ impl Workload {
 
     /// A direct connection has only times.
     pub(crate) fn paths(self) -> Vec<Path> {
-        let is_timed = matches!(
-            self,
-            Self::Latency | Self::Storm | Self::Streams | Self::Pages | Self::Stalled
-        );
-        Path::ALL.into_iter().filter(|path| is_timed || *path != Path::Direct).collect()
+        Path::ALL.into_iter().filter(|path| self.is_timed() || *path != Path::Direct).collect()
+    }
+
+    fn is_timed(self) -> bool {
+        matches!(self, Self::Latency | Self::Storm | Self::Streams | Self::Pages | Self::Stalled)
     }
 
     /// Everything is started afresh, so that no measurement inherits another's memory.
@@ -91,6 +91,7 @@ impl Workload {
         let target = Target { echo, source, unread, pid: running.pid() };
         // Traefik listens before it has read its routes.
         until(path.name(), async || target.answers().await).await;
+        let _awake = self.is_timed().then(|| bench.cores.keep_awake());
         self.run(target, (&quiet, quiet_address), bench).await
     }
 

@@ -12,7 +12,7 @@ use proxies::Proxy;
 use support::measure::Cores;
 use support::private_loopback;
 use support::quiet::QuietTenant;
-use support::rounds::{Options, Samples};
+use support::rounds::{Options, Ratio, Samples};
 
 /// One proxy's figures in microseconds, with a sample for each round.
 #[derive(Default)]
@@ -25,25 +25,31 @@ struct Figures {
 async fn main() {
     let options = Options::parse();
     let cores = Cores::claim();
-    println!("| The noisy tenant | messina | haproxy | direct | messina ÷ haproxy, p99 |");
-    println!("|{}", " --- |".repeat(5));
+    println!("| The noisy tenant | messina | haproxy | direct | messina ÷ haproxy, p99 | Rounds |");
+    println!("|{}", " --- |".repeat(6));
     for noise in Noise::ALL.into_iter().filter(|noise| options.includes(noise.title())) {
         let mut figures = Proxy::ALL.map(|_| Figures::default());
         let mut order: Vec<_> = Proxy::ALL.into_iter().filter(|it| it.can_have(noise)).collect();
-        for _ in 0..options.rounds() {
+        for round in 1..=options.max_rounds() {
             fastrand::shuffle(&mut order);
             for &proxy in &order {
                 let round_trips = measure_once(proxy, noise, &options, &cores).await;
                 figures[proxy as usize].p99.0.push(round_trips.quantile(0.99));
                 figures[proxy as usize].slowest.0.push(round_trips.quantile(1.0));
             }
+            if round >= options.rounds() && ratio(&figures).is_none_or(|it| it.is_narrow()) {
+                break;
+            }
         }
-        let [messina, haproxy, _] = &figures;
-        let ratio = Proxy::Haproxy.can_have(noise).then(|| messina.p99.over(&haproxy.p99));
-        let ratio = ratio.map(|ratio| ratio.to_string()).unwrap_or_default();
+        let ratio = ratio(&figures).map(|ratio| ratio.to_string()).unwrap_or_default();
+        let rounds = figures[Proxy::Messina as usize].p99.0.len();
         let cells = figures.each_ref().map(Figures::cell).join(" | ");
-        println!("| {} | {cells} | {ratio} |", noise.title());
+        println!("| {} | {cells} | {ratio} | {rounds} |", noise.title());
     }
+}
+
+fn ratio([messina, haproxy, _]: &[Figures; 3]) -> Option<Ratio> {
+    (!haproxy.p99.0.is_empty()).then(|| messina.p99.over(&haproxy.p99))
 }
 
 async fn measure_once(proxy: Proxy, noise: Noise, options: &Options, cores: &Cores) -> Samples {
@@ -51,6 +57,7 @@ async fn measure_once(proxy: Proxy, noise: Noise, options: &Options, cores: &Cor
     let mut noisy = NoisyTenant::new(noise, options);
     let running = proxy.start(&quiet, &noisy, cores).await;
     let client = quiet.connect(running.quiet_address).await;
+    let _awake = cores.keep_awake();
     noisy.begin(running.sandbox.listen, running.api.clone());
     // The first moments count, since no backend is known to be failing yet.
     client.round_trips_during(tokio::time::sleep(3 * options.span())).await

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 
 use crate::noise::{NOISY, Noise, NoisyTenant};
 use crate::support::fake_api::FakeApi;
-use crate::support::measure::Cores;
+use crate::support::measure::{Cores, until_idle};
 use crate::support::process::{Sandbox, routes};
 use crate::support::quiet::{QUIET, QuietTenant};
 use crate::support::until;
@@ -60,6 +60,8 @@ impl Proxy {
         let quiet_address = if self == Self::Direct { quiet.address } else { sandbox.listen };
         let running = Running { quiet_address, sandbox, api, child };
         until("the proxy", async || TcpStream::connect(running.sandbox.listen).await.is_ok()).await;
+        // The work of its start is not the noisy tenant's.
+        until_idle(running.child.id()).await;
         running
     }
 }

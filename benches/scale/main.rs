@@ -48,6 +48,7 @@ async fn main() {
         size::stalled,
         bandwidth::bandwidth,
         discovery::discovery,
+        discovery::changes,
         lifecycle::handover,
         lifecycle::drain
     );

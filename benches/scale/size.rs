@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::Bench;
-use crate::support::measure::micros;
+use crate::support::measure::{micros, until_idle};
 use crate::support::peers::connect;
 use crate::support::process::{self, Messina, Sandbox};
 use crate::support::rounds::Samples;
@@ -55,7 +55,7 @@ pub(crate) async fn routes(bench: &Bench) {
         let backends = Backends::start();
         let proxy = bench.start(&sandbox(&backends, count), "").await;
         // Right after its start the proxy reads the file once more, which is not a connection's cost.
-        crate::support::measure::until_idle(proxy.pid()).await;
+        until_idle(proxy.pid()).await;
         target(&proxy).churn(16).cost(proxy.pid(), bench.options.span() / 2).await
     })
     .await;
@@ -82,21 +82,35 @@ pub(crate) async fn connections(bench: &Bench) {
 }
 
 pub(crate) async fn swaps(bench: &Bench) {
-    compare_sizes(bench, "p99 µs, by table swaps a second", [0, 100], async |rate| {
-        let backends = Backends::start();
-        let proxy = bench.start(&sandbox(&backends, 10), "").await;
-        let reload = async {
+    let backends = Backends::start();
+    let proxy = bench.start(&sandbox(&backends, 10), "").await;
+    let stopped = bench.start(&sandbox(&backends, 10), "").await;
+    let reload = |is_real| if is_real { &proxy } else { &stopped }.signal(Signal::HUP);
+    p99_beside_changes(bench, "reloads", [&proxy, &stopped], reload).await;
+}
+
+/// Compares one connection's p99 with and without 100 changes a second. Making a change delays the
+/// client too, so the other rounds send as many to a second proxy, which is stopped.
+pub(crate) async fn p99_beside_changes(
+    bench: &Bench,
+    changes: &str,
+    [proxy, stopped]: [&Messina; 2],
+    change: impl Fn(bool),
+) {
+    until_idle(stopped.pid()).await;
+    stopped.signal(Signal::STOP);
+    let _awake = bench.cores.keep_awake();
+    compare_sizes(bench, &format!("p99 µs, by {changes} a second"), [0, 100], async |rate| {
+        let changes = async {
             let mut ticks = tokio::time::interval(Duration::from_millis(10));
             loop {
                 ticks.tick().await;
-                if rate > 0 {
-                    proxy.signal(Signal::HUP);
-                }
+                change(rate > 0);
             }
         };
         tokio::select! {
-            latencies = target(&proxy).latencies(256, bench.options.span()) => latencies.quantile(0.99),
-            never = reload => never,
+            latencies = target(proxy).latencies(256, bench.options.span()) => latencies.quantile(0.99),
+            never = changes => never,
         }
     })
     .await;
@@ -154,10 +168,16 @@ pub(crate) async fn scrape(bench: &Bench) {
     };
     let sandbox = Sandbox::new(&format!("routes:\n{}", (0..count).map(route).collect::<String>()));
     let proxy = bench.start(&sandbox, "").await;
-    for n in 0..count {
-        proxy.connect_echo(&host(n)).await;
+    // A scrape between the two makes the proxy add to totals that it has, as it does for the rest of its life.
+    for is_first in [true, false] {
+        for n in 0..count {
+            proxy.connect_echo(&host(n)).await;
+        }
+        if is_first {
+            proxy.http("GET /metrics").await;
+        }
     }
-    crate::support::measure::until_idle(proxy.pid()).await;
+    until_idle(proxy.pid()).await;
 
     let megabytes = |figure| process::memory(proxy.pid(), figure) / 1024.0;
     let (before, earlier_peak) = (megabytes("VmRSS"), megabytes("VmHWM"));
@@ -172,10 +192,12 @@ pub(crate) async fn scrape(bench: &Bench) {
     }
     println!(
         "a scrape of {count} tenants is {:.1} MB and takes {:.0} ms; MB resident: {before:.1} before, \
-         {:.1} at the peak of the scrapes, {earlier_peak:.1} at the peak of the start",
+         {:.1} at the peak of the scrapes, {earlier_peak:.1} at the peak of the start; \
+         {:.1} of each are the program's own code",
         length as f64 / 1e6,
         times.median(),
-        megabytes("VmHWM")
+        megabytes("VmHWM"),
+        megabytes("RssFile")
     );
 }
 
@@ -209,7 +231,7 @@ pub(crate) async fn stalled(bench: &Bench) {
     let proxy = bench.start(&sandbox, "").await;
     let before = process::memory(proxy.pid(), "VmRSS");
     let _stalled = target(&proxy).stalled(count).await;
-    crate::support::measure::until_idle(proxy.pid()).await;
+    until_idle(proxy.pid()).await;
     let each = (process::memory(proxy.pid(), "VmRSS") - before) / count as f64;
     println!("{count} stalled readers: {each:.1} KiB each");
 }

@@ -12,7 +12,7 @@ use crate::drain::{Cause, Phase};
 use crate::proxy::{Proxy, ProxyStats};
 use crate::routing::{ClusterState, RejectionKind, Table};
 use crate::telemetry::exposition::{Exposition, Labels};
-use crate::telemetry::figures::{Counts, Subject, SubjectKind};
+use crate::telemetry::figures::{Counts, FiguresReader, Subject, SubjectKind};
 use crate::telemetry::logging::LogFigures;
 use crate::telemetry::metrics::{Attempts, MetadataOutcome, Metrics, WatchId};
 use crate::telemetry::stats::{Counter, HealthStats, Outcome, Stats};
@@ -27,6 +27,8 @@ fn write(admin: &Admin, writer: &mut dyn Write) -> io::Result<()> {
     let proxy = admin.proxy.stats();
     let mut out = Exposition::new(writer);
     let totals = admin.usage.totals();
+    // Adding up has freed megabytes, which would otherwise stay resident while the text is made.
+    mimalloc::collect(true);
     let counts = totals.of_proxy();
     let counted = Metrics::with_workers(proxy.worker_connections.len());
     counts.add_to(&counted);
@@ -51,12 +53,14 @@ fn tenants(
     capacity: usize,
 ) {
     let tenants = admin.shared_state.tenants();
-    let live: BTreeMap<_, _> = tenants.iter().map(|it| (&it.name, &*it.stats)).collect();
-    let labelled = totals.of(SubjectKind::Tenant).map(|(subject, counts)| {
-        let stats = with_gauges(counts, live.get(&subject.tenant).copied());
-        (vec![("tenant", &*subject.tenant)], stats)
+    let reader = FiguresReader::new();
+    traffic(out, "", Some(&counted.unrouted), || {
+        totals.of(SubjectKind::Tenant).map(|(subject, counts)| {
+            let live = tenants.binary_search_by_key(&&subject.tenant, |tenant| &tenant.name);
+            let live = live.ok().map(|index| &*tenants[index].stats);
+            (vec![("tenant", &*subject.tenant)], with_gauges(reader.read(counts), live))
+        })
     });
-    traffic(out, "", &labelled.collect::<Vec<_>>(), Some(&counted.unrouted));
 
     let limits = tenants.iter().map(|tenant| {
         let limit = table.limits.tenant_connections(&tenant.name, capacity);
@@ -77,8 +81,9 @@ fn bandwidth(out: &mut Exposition, admin: &Admin, totals: &Totals) {
 
     let limited = tenants.iter().filter(|tenant| tenant.bandwidth.limit().is_some());
     let limited: BTreeSet<_> = limited.map(|tenant| &tenant.name).collect();
+    let reader = FiguresReader::new();
     let throttled = totals.of(SubjectKind::Tenant).flat_map(|(Subject { tenant, .. }, counts)| {
-        let Stats { throttled_to_backend, throttled_to_client, .. } = counts.to_figures();
+        let Stats { throttled_to_backend, throttled_to_client, .. } = reader.read(counts);
         let both = [("to_backend", throttled_to_backend), ("to_client", throttled_to_client)];
         let is_limited = limited.contains(tenant);
         let shown = both.into_iter().filter(move |(_, nanos)| is_limited || nanos.get() > 0);
@@ -99,28 +104,29 @@ fn routes(out: &mut Exposition, admin: &Admin, totals: &Totals) {
     let live: BTreeMap<_, _> = live
         .map(|((tenant, key), stats)| (Subject::new(SubjectKind::Route, &tenant, key), stats))
         .collect();
-    let labelled = totals.of(SubjectKind::Route).map(|(subject, counts)| {
-        let stats = with_gauges(counts, live.get(subject).map(Arc::as_ref));
-        (vec![("tenant", &*subject.tenant), ("route", &*subject.name)], stats)
+    let reader = FiguresReader::new();
+    traffic(out, "route_", None, || {
+        totals.of(SubjectKind::Route).map(|(subject, counts)| {
+            let stats = with_gauges(reader.read(counts), live.get(subject).map(Arc::as_ref));
+            (vec![("tenant", &*subject.tenant), ("route", &*subject.name)], stats)
+        })
     });
-    traffic(out, "route_", &labelled.collect::<Vec<_>>(), None);
 }
 
 /// `live` is absent for a tenant or a route that has gone.
-fn with_gauges(counts: &Counts, live: Option<&Stats>) -> Stats {
-    let stats: Stats = counts.to_figures();
+fn with_gauges(stats: Stats, live: Option<&Stats>) -> Stats {
     stats.open.store(live.map_or(0, |live| live.open.load(Relaxed)), Relaxed);
     stats
 }
 
-/// The families that tenants and routes have alike.
-fn traffic(
+/// The families that tenants and routes have alike. Their figures are made afresh for each family,
+/// since those of 10,000 tenants would take 10 MB.
+fn traffic<'a, I: Iterator<Item = (Labels<'a>, Stats)>>(
     out: &mut Exposition,
     prefix: &str,
-    labelled: &[(Labels, Stats)],
     unrouted: Option<&Stats>,
+    each: impl Fn() -> I,
 ) {
-    let each = || labelled.iter().map(|(labels, stats)| (labels.clone(), stats));
     let name = |name| format!("{prefix}{name}");
 
     let open = each().map(|(labels, stats)| (labels, stats.open.load(Relaxed) as f64));
@@ -129,16 +135,9 @@ fn traffic(
     let opened = each().map(|(labels, stats)| (labels, stats.opened.get()));
     out.counter(&name("connections_opened_total"), "Connections that reached a backend.", opened);
 
-    let routed = each().map(|(labels, stats)| (labels, stats, false));
-    let ended = routed.chain(unrouted.map(|stats| (vec![("tenant", "")], stats, true)));
-    let ended = ended.flat_map(|(labels, stats, is_unrouted)| {
-        Outcome::ALL.iter().filter_map(move |&outcome| {
-            let count = stats.ended(outcome).get();
-            // A series that is there from the start lets `increase` see its first event.
-            (count > 0 || outcome.needs_no_route() == is_unrouted)
-                .then(|| (with(&labels, "outcome", outcome.label()), count))
-        })
-    });
+    let routed = each().flat_map(|(labels, stats)| endings(&labels, &stats, false));
+    let unrouted = unrouted.map(|stats| endings(&vec![("tenant", "")], stats, true));
+    let ended = routed.chain(unrouted.into_iter().flatten());
     out.counter(&name("connections_ended_total"), "Connections that have ended, by how.", ended);
 
     let bytes = each().flat_map(|(labels, stats)| {
@@ -162,12 +161,12 @@ fn traffic(
     out.histogram(
         &name("dial_duration_seconds"),
         "Time to reach a backend, retries included.",
-        each().map(|(labels, stats)| (labels, &stats.dials)),
+        each().map(|(labels, stats)| (labels, stats.dials)),
     );
     out.histogram(
         &name("answer_seconds"),
         "Time from a client's bytes to its backend's next byte.",
-        each().map(|(labels, stats)| (labels, &stats.answers.0)),
+        each().map(|(labels, stats)| (labels, stats.answers.0)),
     );
     let overdue = each().map(|(labels, stats)| (labels, stats.overdue_seconds.get()));
     let help = "Time that connections went on waiting for an answer, after the first second.";
@@ -181,12 +180,25 @@ fn traffic(
     });
     let help = "TCP segments that had to be sent to this side again.";
     out.counter(&name("retransmissions_total"), help, retransmissions);
-    health(out, prefix, &each().map(|(labels, stats)| (labels, &stats.health)).collect::<Vec<_>>());
+    health(out, prefix, || each().map(|(labels, stats)| (labels, stats.health)));
+}
+
+fn endings<'a>(labels: &Labels<'a>, stats: &Stats, is_unrouted: bool) -> Vec<(Labels<'a>, u64)> {
+    let series = Outcome::ALL.iter().filter_map(|&outcome| {
+        let count = stats.ended(outcome).get();
+        // A series that is there from the start lets `increase` see its first event.
+        (count > 0 || outcome.needs_no_route() == is_unrouted)
+            .then(|| (with(labels, "outcome", outcome.label()), count))
+    });
+    series.collect()
 }
 
 /// The families that tenants, routes and backends have alike.
-fn health(out: &mut Exposition, prefix: &str, labelled: &[(Labels, &HealthStats)]) {
-    let each = || labelled.iter().map(|(labels, stats)| (labels.clone(), *stats));
+fn health<'a, I: Iterator<Item = (Labels<'a>, HealthStats)>>(
+    out: &mut Exposition,
+    prefix: &str,
+    each: impl Fn() -> I,
+) {
     let name = |name| format!("{prefix}{name}");
 
     let ejections = each().map(|(labels, stats)| (labels, stats.ejections.get()));
@@ -194,7 +206,7 @@ fn health(out: &mut Exposition, prefix: &str, labelled: &[(Labels, &HealthStats)
     let retries = each().map(|(labels, stats)| (labels, stats.retries.get()));
     let help = "Times that a backend failed a client, who was then tried again.";
     out.counter(&name("retries_total"), help, retries);
-    let first_bytes = each().map(|(labels, stats)| (labels, &stats.first_bytes));
+    let first_bytes = each().map(|(labels, stats)| (labels, stats.first_bytes));
     out.histogram(&name("first_byte_seconds"), "Time to a backend's first byte.", first_bytes);
 }
 
@@ -210,19 +222,15 @@ fn backends(out: &mut Exposition, admin: &Admin, totals: &Totals, table: &Table)
     if !admin.shared_state.has_route_metrics() {
         return;
     }
-    let backends = totals.of(SubjectKind::Backend);
-    let backends: Vec<(_, HealthStats)> =
-        backends.map(|(it, counts)| (it, counts.to_figures())).collect();
-    let labelled = backends.iter().map(|(subject, stats)| {
-        (vec![("tenant", &*subject.tenant), ("backend", &*subject.name)], stats)
-    });
-    let labelled: Vec<_> = labelled.collect();
-    health(out, "backend_", &labelled);
-    let states = backends.iter().zip(labelled).map(|((subject, _), (labels, _))| {
-        (
-            labels,
-            ejected.get(&*subject.tenant).is_some_and(|all| all.contains(&subject.name)).into(),
-        )
+    let each = || {
+        totals.of(SubjectKind::Backend).map(|(subject, counts)| {
+            (vec![("tenant", &*subject.tenant), ("backend", &*subject.name)], subject, counts)
+        })
+    };
+    let reader = FiguresReader::new();
+    health(out, "backend_", || each().map(|(labels, _, counts)| (labels, reader.read(counts))));
+    let states = each().map(|(labels, Subject { tenant, name, .. }, _)| {
+        (labels, ejected.get(&**tenant).is_some_and(|all| all.contains(&**name)).into())
     });
     out.gauge("backend_ejected", "Whether a route passes over this backend.", states);
 }

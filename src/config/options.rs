@@ -276,7 +276,7 @@ pub(crate) struct Options {
     #[serde(deserialize_with = "count")]
     pub(super) max_client_connections: Option<NonZeroUsize>,
 
-    /// Clients yet to finish their hello; beyond this the oldest is shed [default: 4096]
+    /// Clients yet to finish their hello; beyond this the oldest is shed [default: 16384]
     #[arg(long, env = "MESSINA_MAX_WAITING_HELLOS", value_name = "N", help_heading = LIMITS)]
     #[serde(deserialize_with = "count")]
     pub(super) max_waiting_hellos: Option<NonZeroUsize>,

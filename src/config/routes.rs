@@ -20,7 +20,7 @@ pub(crate) const DEFAULT_TENANT: &str = "default";
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct StaticRoute {
     pub(crate) spec: RouteSpec,
-    pub(crate) backends: Vec<Target>,
+    pub(crate) backends: Box<[Target]>,
 }
 
 /// Parses the value of `--route`.

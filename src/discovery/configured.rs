@@ -45,6 +45,7 @@ impl Configured {
                 files: cluster.files.clone(),
             });
         }
+        tenants.values_mut().for_each(|tenant| tenant.routes.shrink_to_fit());
         Self { reloadable, policy, tenants }
     }
 

@@ -108,6 +108,7 @@ impl Resolver {
     pub(super) fn resolve(&self, route: &StaticRoute) -> RouteSpec {
         let answers = self.shared.answers.borrow();
         let mut spec = route.spec.clone();
+        spec.endpoints.reserve_exact(route.backends.len());
         for target in &route.backends {
             match target {
                 Target::Address(address) => spec.endpoints.push((*address).into()),

@@ -54,14 +54,10 @@ pub(crate) fn is_in_use(error: &anyhow::Error) -> bool {
 
 /// Starts to connect. The socket becomes writable when that has succeeded or failed.
 ///
-/// `speaks_first` says that we will send as soon as it is connected.
-pub(crate) fn connect(
-    address: SocketAddr,
-    peer_timeout: Duration,
-    speaks_first: bool,
-) -> io::Result<Socket> {
+/// `speaks_first` says that we will send as soon as it is connected. It has no keepalive yet.
+pub(crate) fn connect(address: SocketAddr, speaks_first: bool) -> io::Result<Socket> {
     let socket = new_socket(address)?;
-    set_options(&socket, peer_timeout)?;
+    set_stream_options(&socket)?;
     if speaks_first {
         // The handshake's last ACK then goes with the first bytes, which saves a packet.
         socket.set_tcp_quickack(false)?;
@@ -75,21 +71,25 @@ pub(crate) fn connect(
 /// Sets all of a socket's options, whatever an earlier release set. An accepted socket inherits
 /// them from its listener.
 pub(crate) fn tune(socket: &Socket, peer_timeout: Duration) -> io::Result<()> {
-    set_options(socket, peer_timeout)?;
+    set_stream_options(socket)?;
+    keep_alive(socket, peer_timeout)?;
     // The first release set this. It also ends a live peer whose window stays closed.
     socket.set_tcp_user_timeout(None)
 }
 
-/// The part of `tune` that a new socket needs.
-fn set_options(socket: &Socket, peer_timeout: Duration) -> io::Result<()> {
+fn set_stream_options(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    // Otherwise the kernel drops a byte marked urgent from the stream.
+    socket.set_out_of_band_inline(true)
+}
+
+/// Has the kernel find a dead peer. Its times count from the peer's last packet, not from this call.
+pub(crate) fn keep_alive(socket: &Socket, peer_timeout: Duration) -> io::Result<()> {
     let timeouts = PeerTimeouts::new(peer_timeout);
     let keepalive = TcpKeepalive::new()
         .with_time(timeouts.keepalive_idle)
         .with_interval(timeouts.keepalive_interval)
         .with_retries(timeouts.keepalive_probes);
-    socket.set_tcp_nodelay(true)?;
-    // Otherwise the kernel drops a byte marked urgent from the stream.
-    socket.set_out_of_band_inline(true)?;
     socket.set_tcp_keepalive(&keepalive)?;
     match set_max_retry_interval(socket, timeouts.max_retry_interval) {
         Err(error) if errno(&error) == Some(Errno::NOPROTOOPT) => Ok(()),

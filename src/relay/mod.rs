@@ -30,6 +30,7 @@ pub(crate) use pipe::Pipes;
 use retransmissions::Retransmissions;
 pub(crate) use socket::Socket;
 use throttle::Throttle;
+use transfer::SHORT_TURN_BYTES;
 
 use crate::net::tcp::PeerTimeouts;
 use crate::routing::Tenant;
@@ -54,6 +55,8 @@ pub(crate) struct Relay {
     spoke_last: Side,
     /// When `spoke_last` last did. `None` until bytes have moved in this process.
     spoke_at: Option<PackedInstant>,
+    /// What `spoke_last` has sent since the other side spoke. It stops counting at its maximum.
+    unanswered_bytes: u32,
     /// Both ways together. It stops counting at its maximum.
     bytes_moved: u16,
     liveness: LivenessCheck,
@@ -189,6 +192,7 @@ impl Relay {
             directions,
             spoke_last: snapshot.spoke_last,
             spoke_at: None,
+            unanswered_bytes: 0,
             bytes_moved: 0,
             liveness: LivenessCheck::default(),
             ending: snapshot.ending.or(closed.map(Ending::Closed)),
@@ -219,6 +223,11 @@ impl Relay {
 
     pub(crate) fn is_streaming_from(&self, source: Side) -> bool {
         self.directions[source as usize].is_streaming()
+    }
+
+    /// Whether this side has sent more than a turn's worth, with no word from the other.
+    pub(crate) fn is_one_way_from(&self, source: Side) -> bool {
+        self.spoke_last == source && self.unanswered_bytes as usize >= SHORT_TURN_BYTES
     }
 
     pub(crate) fn has_pending(&self) -> bool {

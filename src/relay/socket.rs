@@ -49,9 +49,9 @@ impl Socket {
         }
     }
 
-    /// A socket that we dialled. It has nothing to read until an event says so.
+    /// A socket that we dialled. It is not ready until an event says so.
     pub(crate) fn dialled(inner: socket2::Socket) -> Self {
-        Self { readable: false, ..Self::new(inner) }
+        Self { readable: false, writable: false, ..Self::new(inner) }
     }
 
     pub(crate) fn handle_event(&mut self, event: &Event) {
@@ -76,6 +76,10 @@ impl Socket {
 
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    pub(crate) fn is_ending(&self) -> bool {
+        self.is_ending
     }
 
     pub(super) fn can_splice(&self) -> bool {
@@ -171,13 +175,8 @@ impl AsFd for Socket {
     }
 }
 
-/// Turns `WouldBlock` into `None`, and clears `is_ready`.
+/// Turns `WouldBlock` into `None`, and notes in `is_ready` whether it was that.
 fn unless_blocked<T>(result: rustix::io::Result<T>, is_ready: &mut bool) -> io::Result<Option<T>> {
-    match result {
-        Err(errno) if errno.kind() == WouldBlock => {
-            *is_ready = false;
-            Ok(None)
-        }
-        result => Ok(Some(result?)),
-    }
+    *is_ready = !result.as_ref().is_err_and(|errno| errno.kind() == WouldBlock);
+    Ok(is_ready.then_some(result).transpose()?)
 }

@@ -143,7 +143,11 @@ impl Rig {
     fn overdraw(&self, time: Duration) {
         let bandwidth = &self.tenant.bandwidth;
         let limit = bandwidth.limit().unwrap();
-        bandwidth.to_client.spend(limit, (time.as_secs() * limit.get()) as usize, self.context.now);
+        bandwidth.buckets().to_client.spend(
+            limit,
+            (time.as_secs() * limit.get()) as usize,
+            self.context.now,
+        );
     }
 
     fn close_within(&mut self, wait: Duration) {

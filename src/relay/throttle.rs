@@ -97,8 +97,10 @@ impl Lane {
 
 fn bucket(tenant: &Tenant, source: Side) -> (&Bucket, &Counter) {
     match source {
-        Side::Client => (&tenant.bandwidth.to_backend, &tenant.stats.throttled_to_backend),
-        Side::Backend => (&tenant.bandwidth.to_client, &tenant.stats.throttled_to_client),
+        Side::Client => {
+            (&tenant.bandwidth.buckets().to_backend, &tenant.stats.throttled_to_backend)
+        }
+        Side::Backend => (&tenant.bandwidth.buckets().to_client, &tenant.stats.throttled_to_client),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::answer_timer::AnswerTimer;
-use super::direction::Step;
+use super::direction::{COPY_SIZE, Step};
 use super::packed_instant::PackedInstant;
 use super::throttle::Throttle;
 use super::{Ending, Relay, RelayContext, RelayShared, Report, Side};
@@ -14,7 +14,7 @@ use crate::routing::Tenant;
 const STEPS_PER_TURN: usize = 8;
 
 /// A short turn ends once it has moved this much. A page of results still fits in one.
-const SHORT_TURN_BYTES: usize = 256 * 1024;
+pub(super) const SHORT_TURN_BYTES: usize = 128 * 1024;
 
 impl Relay {
     /// Returns whether bytes were delivered, or the direction changed its state.
@@ -27,10 +27,11 @@ impl Relay {
         report: &impl Fn(Report),
     ) -> bool {
         let sink = source.other();
-        let mut moved = 0;
+        let is_short = context.now < context.short_turns_until;
+        let mut allowance = if is_short { SHORT_TURN_BYTES } else { usize::MAX };
         let mut has_changed = false;
         for _ in 0..STEPS_PER_TURN {
-            let Some(step) = self.step(source, shared, context, tenant) else {
+            let Some(step) = self.step(source, allowance, shared, context, tenant) else {
                 break;
             };
             match step {
@@ -38,8 +39,9 @@ impl Relay {
                 Step::Moved(sent) => {
                     report(Report::Sent(sink, sent));
                     self.note_bytes(source, sent, shared, context, report);
-                    moved += sent;
-                    if moved >= SHORT_TURN_BYTES && context.now < context.short_turns_until {
+                    allowance = allowance.saturating_sub(sent);
+                    // A smaller read would end the direction's splicing.
+                    if allowance < COPY_SIZE {
                         return true;
                     }
                 }
@@ -62,6 +64,7 @@ impl Relay {
     fn step(
         &mut self,
         source: Side,
+        max_bytes: usize,
         shared: &RelayShared,
         context: &mut RelayContext,
         tenant: &Tenant,
@@ -76,9 +79,9 @@ impl Relay {
             return None;
         }
         let Some(throttle) = self.throttle.as_mut().filter(|_| direction.would_read()) else {
-            return Some(direction.step(from, to, usize::MAX, &mut context.buffer, &shared.pipes));
+            return Some(direction.step(from, to, max_bytes, &mut context.buffer, &shared.pipes));
         };
-        let allowed = throttle.allow(source, tenant, context.now)?;
+        let allowed = throttle.allow(source, tenant, context.now)?.min(max_bytes);
         let step = direction.step(from, to, allowed, &mut context.buffer, &shared.pipes);
         if let Step::Moved(sent) = step {
             throttle.spend(source, sent + direction.pending_length(), tenant, context.now);
@@ -130,6 +133,7 @@ impl Relay {
             Side::Client => self.answer_timer.start(now),
         }
         if self.spoke_last != source {
+            self.unanswered_bytes = 0;
             context.shorten_turns();
             if let Some(since) = self.spoke_at {
                 self.liveness.note_exchange(since.get(), context.now, &shared.peer_timeouts);
@@ -140,6 +144,7 @@ impl Relay {
         }
         self.spoke_last = source;
         self.spoke_at = Some(now);
+        self.unanswered_bytes = self.unanswered_bytes.saturating_add(bytes as u32);
         self.bytes_moved = self.bytes_moved.saturating_add(bytes.try_into().unwrap_or(u16::MAX));
     }
 }

@@ -1,8 +1,8 @@
 //! A tenant's limit on bytes a second, which all workers share.
 
 use std::num::NonZeroU64;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -29,6 +29,12 @@ const USUAL_READ: f64 = 16.0 * 1024.0;
 pub(crate) struct Bandwidth {
     /// Zero for no limit.
     bytes_per_second: AtomicU64,
+    /// Made at their first use, since most tenants have no limit.
+    buckets: OnceLock<Box<Buckets>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Buckets {
     pub(crate) to_backend: Bucket,
     pub(crate) to_client: Bucket,
 }
@@ -73,6 +79,10 @@ impl Bandwidth {
 
     pub(crate) fn limit(&self) -> Option<NonZeroU64> {
         NonZeroU64::new(self.bytes_per_second.load(Relaxed))
+    }
+
+    pub(crate) fn buckets(&self) -> &Buckets {
+        self.buckets.get_or_init(Box::default)
     }
 
     pub(super) fn set_limit(&self, limit: Option<NonZeroU64>) {

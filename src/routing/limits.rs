@@ -50,7 +50,7 @@ impl Limits {
 
     /// A real hello follows its handshake within a round trip, so few ever wait at once.
     pub(crate) fn waiting_hellos(&self) -> usize {
-        self.waiting_hellos.unwrap_or(4096)
+        self.waiting_hellos.unwrap_or(16_384)
     }
 
     /// Room for every waiting client to have sent a post-quantum hello, twice over.

@@ -58,8 +58,8 @@ struct Names {
 }
 
 struct TenantPart {
-    routes: Vec<Arc<Route>>,
-    rejections: Vec<Rejection>,
+    routes: Box<[Arc<Route>]>,
+    rejections: Box<[Rejection]>,
 }
 
 /// All that a table is to have of one tenant.
@@ -205,7 +205,7 @@ impl Table {
 
     fn set_tenant(&mut self, tenant: Arc<str>, spec: TenantSpec, shared_state: &SharedState) {
         let TenantSpec { routes, clusters, rejections, mistakes } = spec;
-        let routes: Vec<_> =
+        let routes: Box<[_]> =
             routes.into_iter().map(|it| self.set_route(it, shared_state)).collect();
         for cluster in clusters {
             self.clusters.insert_mut(cluster.route.key.clone(), cluster);
@@ -214,7 +214,7 @@ impl Table {
         if routes.is_empty() && rejections.is_empty() {
             self.tenants.remove_mut(&tenant);
         } else {
-            self.tenants.insert_mut(tenant, TenantPart { routes, rejections });
+            self.tenants.insert_mut(tenant, TenantPart { routes, rejections: rejections.into() });
         }
     }
 

@@ -1,5 +1,6 @@
 //! The Prometheus text format.
 
+use std::borrow::Borrow;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -70,9 +71,10 @@ impl<'w> Exposition<'w> {
         &mut self,
         name: &str,
         help: &str,
-        series: impl IntoIterator<Item = (Labels<'a>, &'a Histogram)>,
+        series: impl IntoIterator<Item = (Labels<'a>, impl Borrow<Histogram>)>,
     ) {
         self.family(name, help, MetricType::HISTOGRAM, series, |metric, times| {
+            let times = times.borrow();
             let mut count = 0;
             let mut buckets = Vec::new();
             for (bound, in_bucket) in times.bounds.iter().zip(&times.counts) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use internment::Intern;
@@ -25,10 +26,11 @@ impl Visitor<'_> {
 
 /// Values by name. A figure that is missing is zero.
 ///
-/// Each tenant has several of these, so it is a sorted list, and each name is stored only once.
+/// Each tenant has several of these, and a scrape takes a copy of all. So it is a sorted list that
+/// its clones share, and each name is stored only once.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "BTreeMap<Name, u64>", into = "BTreeMap<Name, u64>")]
-pub(crate) struct Counts(Vec<(Name, u64)>);
+pub(crate) struct Counts(Arc<[(Name, u64)]>);
 
 /// It is never freed. Names come from the code and the flags, and no tenant can add one.
 type Name = Intern<String>;
@@ -43,15 +45,26 @@ impl Counts {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        for &(name, amount) in &other.0 {
-            self.add_one(name, amount);
+        if self.is_empty() {
+            return self.clone_from(other);
         }
-        self.0.shrink_to_fit();
+        for &(name, amount) in other.0.iter() {
+            match self.search(&name) {
+                Ok(index) => {
+                    let (_, total) = &mut Arc::make_mut(&mut self.0)[index];
+                    *total = total.wrapping_add(amount);
+                }
+                Err(index) => {
+                    let (before, after) = self.0.split_at(index);
+                    self.0 = [before, &[(name, amount)], after].concat().into();
+                }
+            }
+        }
     }
 
     /// Catches up with `figures`, and returns how much each has grown.
     pub(crate) fn advance_to(&mut self, figures: &dyn Figures) -> Self {
-        let mut growth = Self::default();
+        let mut growth = Vec::new();
         let mut buffer = String::new();
         figures.visit(&mut Visitor(&mut |name, counter| {
             let count = counter.get();
@@ -61,18 +74,13 @@ impl Counts {
             let name = spell(name, &mut buffer);
             let amount = count.saturating_sub(self.get(name));
             if amount > 0 {
-                growth.add_one(Name::from_ref(name), amount);
+                growth.push((Name::from_ref(name), amount));
             }
         }));
+        growth.sort_unstable();
+        let growth = Self(growth.into());
         self.add(&growth);
         growth
-    }
-
-    /// Counters with these values.
-    pub(crate) fn to_figures<F: Figures + Default>(&self) -> F {
-        let figures = F::default();
-        self.add_to(&figures);
-        figures
     }
 
     /// It leaves out the names that `figures` doesn't have.
@@ -86,15 +94,35 @@ impl Counts {
         }));
     }
 
-    fn add_one(&mut self, name: Name, amount: u64) {
-        match self.search(&name) {
-            Ok(index) => self.0[index].1 = self.0[index].1.wrapping_add(amount),
-            Err(index) => self.0.insert(index, (name, amount)),
-        }
-    }
-
     fn search(&self, name: &str) -> Result<usize, usize> {
         self.0.binary_search_by_key(&name, |(known, _)| known.as_str())
+    }
+}
+
+/// Makes counters from `Counts`. It spells their names only once, so it is cheap to use many times.
+pub(crate) struct FiguresReader<F> {
+    /// In the order of a visit.
+    names: Vec<Name>,
+    figures: PhantomData<F>,
+}
+
+impl<F: Figures + Default> FiguresReader<F> {
+    pub(crate) fn new() -> Self {
+        let mut names = Vec::new();
+        F::default().visit(&mut Visitor(&mut |name, _| names.push(Name::new(name.to_string()))));
+        Self { names, figures: PhantomData }
+    }
+
+    pub(crate) fn read(&self, counts: &Counts) -> F {
+        let figures = F::default();
+        let mut names = self.names.iter();
+        figures.visit(&mut Visitor(&mut |_, counter| {
+            let name = names.next();
+            if let Some((_, count)) = counts.0.iter().find(|(known, _)| Some(known) == name) {
+                counter.add(*count);
+            }
+        }));
+        figures
     }
 }
 
@@ -106,7 +134,7 @@ impl From<BTreeMap<Name, u64>> for Counts {
 
 impl From<Counts> for BTreeMap<Name, u64> {
     fn from(counts: Counts) -> Self {
-        counts.0.into_iter().collect()
+        counts.0.iter().copied().collect()
     }
 }
 
@@ -122,7 +150,7 @@ pub(crate) struct Subject {
     pub(crate) kind: SubjectKind,
     pub(crate) tenant: Arc<str>,
     /// A route's name or a backend's address, and otherwise empty.
-    pub(crate) name: String,
+    pub(crate) name: Box<str>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -139,7 +167,7 @@ pub(crate) enum SubjectKind {
 
 impl Subject {
     pub(crate) fn new(kind: SubjectKind, tenant: &Arc<str>, name: impl ToString) -> Self {
-        Self { kind, tenant: Arc::clone(tenant), name: name.to_string() }
+        Self { kind, tenant: Arc::clone(tenant), name: name.to_string().into() }
     }
 
     pub(crate) fn proxy() -> Self {

@@ -92,14 +92,14 @@ impl Books {
     }
 
     fn collect(&mut self) {
-        for (subject, gain) in self.collector.collect(&self.new_figures) {
+        self.collector.collect(&self.new_figures, |subject, gain| {
             if let Some(unlogged) = &mut self.unlogged
                 && subject.kind == SubjectKind::Tenant
             {
-                unlogged.entry(subject.clone()).or_default().add(&gain);
+                unlogged.entry(subject.clone()).or_default().add(gain);
             }
-            self.unsaved.entry(subject).or_default().add(&gain);
-        }
+            self.unsaved.entry(subject.clone()).or_default().add(gain);
+        });
     }
 
     fn save_to(&mut self, file: &SharedFile) -> Result<()> {

@@ -18,31 +18,27 @@ struct Source {
 }
 
 impl Collector {
-    /// Returns the gains since the last call. A new tenant is among them even if it has none, so
+    /// Reports the gains since the last call. A new tenant is among them even if it has none, so
     /// that its series stay however soon it leaves.
-    pub(super) fn collect(&mut self, new: &NewFigures) -> Gains {
-        let mut gains = Gains::new();
+    pub(super) fn collect(&mut self, new: &NewFigures, mut report: impl FnMut(&Subject, &Counts)) {
         for (subject, figures) in new.take() {
             if subject.kind == SubjectKind::Tenant {
-                gains.insert(subject.clone(), Counts::default());
+                report(&subject, &Counts::default());
             }
             self.0.push(Source { subject, figures, collected: Counts::default() });
         }
-        for mut source in std::mem::take(&mut self.0) {
+        let sources = std::mem::take(&mut self.0).into_iter().filter_map(|mut source| {
             // This comes first. Once nothing else holds the figures, the reading below is final.
             let is_unused = Arc::strong_count(&source.figures) == 1;
             fence(Acquire);
             let gain = source.collected.advance_to(&*source.figures);
             if !gain.is_empty() {
-                gains.entry(source.subject.clone()).or_default().add(&gain);
+                report(&source.subject, &gain);
             }
-            if is_unused && source.subject.kind != SubjectKind::Proxy {
-                self.0.extend(source.unless_freed());
-            } else {
-                self.0.push(source);
-            }
-        }
-        gains
+            let may_go = is_unused && source.subject.kind != SubjectKind::Proxy;
+            if may_go { source.unless_freed() } else { Some(source) }
+        });
+        self.0 = sources.collect();
     }
 
     /// Those that a route or a connection still had at the last `collect`.

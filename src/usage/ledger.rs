@@ -30,15 +30,15 @@ struct Entry {
 }
 
 /// Each subject that is present, or that left a short while ago.
-pub(crate) struct Totals(BTreeMap<Subject, Counts>);
+pub(crate) struct Totals(Box<[(Subject, Counts)]>);
 
 impl Totals {
-    pub(crate) fn of(&self, kind: SubjectKind) -> impl Iterator<Item = (&Subject, &Counts)> {
+    pub(crate) fn of(&self, kind: SubjectKind) -> impl Iterator<Item = &(Subject, Counts)> {
         self.0.iter().filter(move |(subject, _)| subject.kind == kind)
     }
 
     pub(crate) fn of_proxy(&self) -> Counts {
-        self.0.get(&Subject::proxy()).cloned().unwrap_or_default()
+        self.of(SubjectKind::Proxy).next().map(|(_, counts)| counts.clone()).unwrap_or_default()
     }
 }
 
@@ -79,15 +79,14 @@ impl Ledger {
     }
 
     pub(super) fn totals(&self, unsaved: &Gains, present: &BTreeSet<&Subject>) -> Totals {
-        let saved = self.entries.iter().map(|(subject, it)| (subject.clone(), it.counts.clone()));
-        let mut totals: BTreeMap<_, _> = saved.collect();
-        for (subject, gain) in unsaved {
-            totals.entry(subject.clone()).or_default().add(gain);
-        }
-        for &subject in present {
-            totals.entry(subject.clone()).or_default();
-        }
-        Totals(totals)
+        let total = |subject: &Subject| {
+            let mut counts =
+                self.entries.get(subject).map(|it| it.counts.clone()).unwrap_or_default();
+            unsaved.get(subject).into_iter().for_each(|gain| counts.add(gain));
+            (subject.clone(), counts)
+        };
+        let subjects = self.entries.keys().chain(unsaved.keys()).chain(present.iter().copied());
+        Totals(subjects.collect::<BTreeSet<_>>().into_iter().map(total).collect())
     }
 }
 
@@ -112,7 +111,7 @@ mod tests {
     }
 
     fn bytes_of(ledger: &Ledger, subject: &Subject) -> Option<u64> {
-        Some(ledger.entries.get(subject)?.counts.to_figures::<Stats>().to_client.get())
+        Some(ledger.entries.get(subject)?.counts.get("to_client"))
     }
 
     #[test]

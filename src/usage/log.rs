@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::books::Books;
 use crate::routing::SharedState;
-use crate::telemetry::figures::Counts;
+use crate::telemetry::figures::{Counts, FiguresReader};
 use crate::telemetry::logging::USAGE;
 use crate::telemetry::stats::{Outcome, Stats};
 
@@ -98,8 +98,9 @@ impl Writer {
         for tenant in self.shared_state.tenants() {
             tenants.entry(tenant.name.clone()).or_default().1 = tenant.stats.open.load(Relaxed);
         }
+        let reader = FiguresReader::new();
         for (tenant, (gain, open)) in tenants {
-            self.write_record(&tenant, seconds, &gain.to_figures(), open);
+            self.write_record(&tenant, seconds, &reader.read(&gain), open);
         }
     }
 

@@ -1,7 +1,9 @@
 //! Measuring tools for the benchmarks.
 
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -30,6 +32,28 @@ impl Cores {
         let spawned = spawn();
         pin_to(self.load);
         spawned
+    }
+
+    /// Keeps both CPUs from halting, until the result is dropped. Waking a halted CPU of a virtual
+    /// machine takes longer than any proxy does, and varies with the host's load.
+    pub(crate) fn keep_awake(&self) -> Arc<()> {
+        let awake = Arc::new(());
+        for cpu in [self.proxy, self.load] {
+            let awake = Arc::downgrade(&awake);
+            let (send_id, id) = mpsc::channel();
+            thread::spawn(move || {
+                pin_to(cpu);
+                send_id.send(rustix::thread::gettid().to_string()).unwrap();
+                // A pause instruction in this loop would make the host take the CPU away.
+                while awake.strong_count() > 0 {
+                    std::hint::black_box(());
+                }
+            });
+            let id = id.recv().unwrap();
+            let lowered = Command::new("chrt").args(["--idle", "--pid", "0", &id]).status();
+            assert!(lowered.unwrap().success());
+        }
+        awake
     }
 
     /// The time that the proxy's CPU has been idle, to a hundredth of a second. The kernel measures

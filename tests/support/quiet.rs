@@ -1,6 +1,7 @@
 //! The quiet tenant. It has threads of its own, so that it never queues behind the noisy one's load.
 
 use std::io::{Read, Write};
+use std::iter::successors;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
@@ -60,7 +61,9 @@ impl QuietClient {
             while watched.strong_count() > 0 || samples.0.is_empty() {
                 let sent = Instant::now();
                 self.round_trip(&mut [0; 256]);
-                samples.0.push(micros(sent.elapsed()));
+                // An application would have asked again after each pause, and those would have waited too.
+                let waits = successors(Some(sent.elapsed()), |wait| wait.checked_sub(PAUSE));
+                samples.0.extend(waits.map(micros));
                 #[expect(clippy::disallowed_methods, reason = "this thread runs nothing else")]
                 thread::sleep(PAUSE);
             }

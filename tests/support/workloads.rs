@@ -9,7 +9,8 @@ use futures_util::future::join_all;
 use rustix::net::RecvFlags;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::task::JoinSet;
+use tokio::runtime::Builder;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use super::hello::Hello;
 use super::measure::{cpu_time, micros};
@@ -118,13 +119,24 @@ impl Target {
     }
 
     /// Every client begins at once. It returns when each has had its hello back.
-    pub(crate) async fn storm(self, count: usize) -> Vec<TcpStream> {
-        let hello: Arc<[u8]> = hello(ECHO).into();
-        let client = |_| {
-            let hello = Arc::clone(&hello);
-            async move { self.connect_echo(&hello).await }
+    ///
+    /// They have a thread of their own, or the backend would accept none until all had connected.
+    pub(crate) async fn storm(self, count: usize) -> Vec<std::net::TcpStream> {
+        let clients = async move {
+            let hello: Arc<[u8]> = hello(ECHO).into();
+            let mut clients = JoinSet::new();
+            for number in 1..=count {
+                let hello = Arc::clone(&hello);
+                clients.spawn(async move { self.connect_echo(&hello).await.into_std().unwrap() });
+                // A real client sends its hello when it is connected, not when all the others are.
+                if number % 64 == 0 {
+                    tokio::task::yield_now().await;
+                }
+            }
+            clients.join_all().await
         };
-        (0..count).map(client).collect::<JoinSet<_>>().join_all().await
+        let run = || Builder::new_current_thread().enable_all().build().unwrap().block_on(clients);
+        spawn_blocking(run).await.unwrap()
     }
 
     pub(crate) async fn answers(self) -> bool {

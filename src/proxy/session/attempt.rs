@@ -1,5 +1,6 @@
 //! One connection to one backend, from its dial to the first byte of its answer.
 
+use std::io::{self, ErrorKind};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,22 @@ impl Attempt {
 
     pub(super) fn is_connected(&self) -> bool {
         self.connected_after.is_some()
+    }
+
+    /// Ready once the dial has succeeded or failed.
+    pub(super) fn poll_dial(&mut self, trusts_events: bool, now: Instant) -> Poll<io::Result<()>> {
+        let has_time = now < self.deadline;
+        let is_connected = if trusts_events && has_time && !self.socket.is_ending() {
+            self.socket.is_writable()
+        } else {
+            // An empty send tells how it stands.
+            self.socket.send(&[])?.is_some()
+        };
+        match (is_connected, has_time) {
+            (true, _) => Poll::Ready(Ok(())),
+            (false, true) => Poll::Pending,
+            (false, false) => Poll::Ready(Err(ErrorKind::TimedOut.into())),
+        }
     }
 
     /// For how long the backend has had the opening.

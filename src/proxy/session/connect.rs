@@ -3,7 +3,7 @@
 //! That is as soon as it is connected, unless another stands by and the opening is safe to repeat.
 //! Then it is when the backend answers, the client says more, or the time for retries is over.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
@@ -30,6 +30,7 @@ pub(super) struct Connect {
     route: Arc<Route>,
     started: Instant,
     plan: ConnectPlan,
+    dials: usize,
     current: Option<Attempt>,
     late: LateAttempts,
     last_failure: Option<Failure>,
@@ -62,6 +63,7 @@ impl Connect {
             route,
             started: now,
             plan: ConnectPlan::new(id, now),
+            dials: 0,
             current: None,
             late: LateAttempts::default(),
             last_failure: None,
@@ -159,6 +161,7 @@ impl Connect {
         if let Some(failure) = failure.filter(|it| it.outcome != Outcome::OutOfResources) {
             self.route.count_health(&failure.backend, |stats| stats.retries.add(1));
         }
+        self.dials += 1;
         match self.dial(planned.backend.address, guard, context) {
             Ok(socket) => Ok(Some(Attempt::new(planned, socket, now))),
             Err(error) => {
@@ -176,7 +179,7 @@ impl Connect {
     ) -> io::Result<Socket> {
         guard.shared.fd_reserve.refill()?;
         let speaks_first = !self.client.state.received.is_empty();
-        let socket = tcp::connect(address, guard.shared.settings.timeouts.peer, speaks_first)?;
+        let socket = tcp::connect(address, speaks_first)?;
         context.poller.register(&socket, Source::Socket(guard.connection.id, Side::Backend))?;
         Ok(Socket::dialled(socket))
     }
@@ -189,15 +192,13 @@ impl Connect {
     ) -> Result<Progress, End> {
         let now = context.relay.now;
         if !attempt.is_connected() {
-            // The event may belong to another attempt. An empty send tells how this one stands.
-            let error = match attempt.socket.send(&[]) {
-                Ok(Some(_)) => None,
-                Ok(None) if now < attempt.deadline => return Ok(Progress::Waiting),
-                Ok(None) => Some(ErrorKind::TimedOut.into()),
-                Err(error) => Some(error),
-            };
-            if let Some(error) = error {
-                return Ok(self.dial_failed(&attempt.planned, &error, now));
+            // After a second dial, an event may belong to either.
+            match attempt.poll_dial(self.dials == 1, now) {
+                Poll::Pending => return Ok(Progress::Waiting),
+                Poll::Ready(Err(error)) => {
+                    return Ok(self.dial_failed(&attempt.planned, &error, now));
+                }
+                Poll::Ready(Ok(())) => {}
             }
             // The address may have passed to another tenant while the SYN was retransmitted.
             if self.follow_route(guard)? && !self.route.backends.offers(&attempt.backend) {

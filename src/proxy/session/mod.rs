@@ -39,6 +39,7 @@ pub(super) struct Session {
     stage: Stage,
     /// Its sockets have been through a hand-over, so another process may still hold them.
     is_shared: bool,
+    backend_has_keepalive: bool,
 }
 
 /// The two brief stages are boxed, so that a lasting connection is only as large as its relay.
@@ -67,7 +68,7 @@ impl Session {
         let audit_id = shared.audit_ids.issue(Duration::ZERO);
         let guard = ConnectionGuard::new(shared, audit_id, peer, port, now);
         let stage = Stage::preread(&guard, socket, state);
-        Box::new(Self { guard, stage, is_shared: false })
+        Box::new(Self { guard, stage, is_shared: false, backend_has_keepalive: false })
     }
 
     /// Takes the session as far through its life as its sockets allow.
@@ -134,6 +135,19 @@ impl Session {
         let peer_timeout = self.guard.shared.settings.timeouts.peer;
         for (_, socket) in self.stage.sockets() {
             let _ = tcp::tune(&SockRef::from(&*socket), peer_timeout);
+        }
+    }
+
+    /// Call it once a second. No probe is due sooner, so a storm of new clients need not wait for
+    /// these five system calls.
+    pub(super) fn keep_backend_alive(&mut self) {
+        if let Stage::Relay(relay) = &mut self.stage
+            && !self.backend_has_keepalive
+        {
+            let [_, backend] = relay.sockets();
+            let peer_timeout = self.guard.shared.settings.timeouts.peer;
+            self.backend_has_keepalive =
+                tcp::keep_alive(&SockRef::from(&*backend), peer_timeout).is_ok();
         }
     }
 

@@ -49,6 +49,8 @@ impl Session {
     /// The session stays whole, and can run on if no other process takes it.
     pub(in crate::proxy) fn snapshot(&mut self) -> Result<(SessionSnapshot, Vec<BorrowedFd<'_>>)> {
         self.is_shared = true;
+        // The first release sets no options on the sockets that it adopts.
+        self.keep_backend_alive();
         self.note_open_wait(Instant::now());
         let connection = &self.guard.connection;
         let stage = match &mut self.stage {
@@ -101,7 +103,12 @@ impl Session {
                 (guard, Stage::Relay(relay))
             }
         };
-        Ok(Box::new(Self { guard, stage, is_shared: true }))
+        Ok(Box::new(Self {
+            guard,
+            backend_has_keepalive: matches!(stage, Stage::Relay(_)),
+            stage,
+            is_shared: true,
+        }))
     }
 }
 

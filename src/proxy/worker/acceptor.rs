@@ -1,6 +1,6 @@
 //! Accepts clients, and returns their sockets to the event loop.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,12 +19,6 @@ use crate::proxy::session::preread::RouteBy;
 use crate::telemetry::logging::Throttle;
 use crate::telemetry::metrics::Metrics;
 
-/// Clients accepted before the worker's relays get a turn. Larger batches measured worse.
-const ACCEPTS_PER_TURN: usize = 4;
-
-/// A tenant may have any number of port routes, so only this many listeners get a turn in a round.
-const TURNS_PER_ROUND: usize = 2;
-
 /// Closing a listener resets the clients in its queue, so this many are accepted first.
 const LAST_ACCEPTS: usize = 1024;
 
@@ -34,37 +28,39 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The listeners that one worker accepts on.
 pub(super) struct Acceptors {
     running: HashMap<AcceptorId, Acceptor>,
-    /// Those that may have clients waiting, and when to accept them.
-    due: BTreeMap<AcceptorId, Instant>,
+    /// Those that may have clients waiting, and since when. They take turns.
+    ready: VecDeque<(AcceptorId, Instant)>,
+    /// Those that have failed, and when to try them again.
+    paused: VecDeque<(AcceptorId, Instant)>,
     fd_reserve: Arc<FdReserve>,
     metrics: Arc<Metrics>,
 }
 
 impl Acceptors {
     pub(super) fn new(fd_reserve: Arc<FdReserve>, metrics: Arc<Metrics>) -> Self {
-        Self { running: HashMap::new(), due: BTreeMap::new(), fd_reserve, metrics }
+        let (running, ready, paused) = Default::default();
+        Self { running, ready, paused, fd_reserve, metrics }
     }
 
     pub(super) fn start(&mut self, acceptor: Acceptor, now: Instant) {
+        let id = acceptor.id;
+        self.running.insert(id, acceptor);
         // Its first event may have come before the acceptor itself.
-        self.handle_event(acceptor.id, now);
-        self.running.insert(acceptor.id, acceptor);
+        self.handle_event(id, now);
     }
 
-    pub(super) fn stop(
-        &mut self,
-        id: AcceptorId,
-        poller: &Poller,
-        mut serve: impl FnMut(Accepted),
-    ) {
+    pub(super) fn stop(&mut self, id: AcceptorId, poller: &Poller, serve: impl FnMut(Accepted)) {
         if let Some(acceptor) = self.running.remove(&id) {
             poller.deregister(&acceptor.listener);
-            let _ = acceptor.accept(LAST_ACCEPTS, &self.fd_reserve, &mut serve);
+            (0..LAST_ACCEPTS).map_while(|_| acceptor.accept(&self.fd_reserve).ok()).for_each(serve);
         }
     }
 
     pub(super) fn handle_event(&mut self, id: AcceptorId, now: Instant) {
-        self.due.entry(id).or_insert(now);
+        if let Some(acceptor) = self.running.get_mut(&id).filter(|acceptor| !acceptor.is_queued) {
+            acceptor.is_queued = true;
+            self.ready.push_back((id, now));
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -72,41 +68,26 @@ impl Acceptors {
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {
-        self.due.values().min().copied()
+        self.ready.front().or(self.paused.front()).map(|(_, due)| *due)
     }
 
-    /// Gives a turn to the listeners that have been due for longest, and passes their clients to `serve`.
-    pub(super) fn accept(&mut self, now: Instant, mut serve: impl FnMut(Accepted)) {
-        let mut turns: Vec<_> = self.due.iter().map(|(id, due)| (*due, *id)).collect();
-        turns.retain(|(due, _)| *due <= now);
-        turns.sort_unstable();
-        for (_, id) in turns.into_iter().take(TURNS_PER_ROUND) {
-            match self.take_turn(id, now, &mut serve) {
-                Some(due) => self.due.insert(id, due),
-                None => self.due.remove(&id),
-            };
-        }
-    }
-
-    /// Returns when the listener is next due, unless it must wait for an event.
-    fn take_turn(
-        &self,
-        id: AcceptorId,
-        now: Instant,
-        serve: &mut impl FnMut(Accepted),
-    ) -> Option<Instant> {
-        let acceptor = self.running.get(&id)?;
-        match acceptor.accept(ACCEPTS_PER_TURN, &self.fd_reserve, serve) {
-            Ok(()) => Some(now),
-            Err(error) if error.kind() == ErrorKind::ConnectionAborted => Some(now),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-            Err(error) => {
+    /// Gives the next listener a turn, in which it accepts one client.
+    pub(super) fn accept(&mut self, now: Instant) -> Option<Accepted> {
+        self.ready.extend(self.paused.pop_front_if(|(_, due)| *due <= now));
+        let (id, _) = self.ready.pop_front()?;
+        let acceptor = self.running.get_mut(&id)?;
+        let client = acceptor.accept(&self.fd_reserve);
+        match client.as_ref().map_err(|error| (error.kind(), error)) {
+            Ok(_) | Err((ErrorKind::ConnectionAborted, _)) => self.ready.push_back((id, now)),
+            Err((ErrorKind::WouldBlock, _)) => acceptor.is_queued = false,
+            Err((_, error)) => {
                 self.fd_reserve.release();
                 self.metrics.accept_errors.add(1);
-                acceptor.log_pause(&error, now);
-                Some(now + ACCEPT_PAUSE)
+                acceptor.log_pause(error, now);
+                self.paused.push_back((id, now + ACCEPT_PAUSE));
             }
         }
+        client.ok()
     }
 }
 
@@ -115,6 +96,8 @@ pub(super) struct Acceptor {
     pub(super) address: SocketAddr,
     listener: Arc<Socket>,
     route_by: RouteBy,
+    /// It is ready or paused.
+    is_queued: bool,
     throttle: Throttle,
     /// This field is last, so that it is dropped after our share of the listener.
     _on_stop: oneshot::Sender<()>,
@@ -132,29 +115,22 @@ impl Acceptor {
             address: listener.local_addr()?.as_socket().ok_or(ErrorKind::InvalidInput)?,
             listener,
             route_by,
+            is_queued: false,
             throttle: Throttle::default(),
             _on_stop: on_stop,
         })
     }
 
-    fn accept(
-        &self,
-        max_clients: usize,
-        fd_reserve: &FdReserve,
-        serve: &mut impl FnMut(Accepted),
-    ) -> io::Result<()> {
+    fn accept(&self, fd_reserve: &FdReserve) -> io::Result<Accepted> {
         fd_reserve.refill()?;
-        for _ in 0..max_clients {
-            let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-            let (socket, peer) = acceptfrom_with(&self.listener, flags)?;
-            serve(Accepted {
-                socket: socket.into(),
-                peer: canonical(peer.ok_or(ErrorKind::ConnectionAborted)?.try_into()?),
-                port: self.address.port(),
-                route_by: self.route_by,
-            });
-        }
-        Ok(())
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let (socket, peer) = acceptfrom_with(&self.listener, flags)?;
+        Ok(Accepted {
+            socket: socket.into(),
+            peer: canonical(peer.ok_or(ErrorKind::ConnectionAborted)?.try_into()?),
+            port: self.address.port(),
+            route_by: self.route_by,
+        })
     }
 
     fn log_pause(&self, error: &io::Error, now: Instant) {

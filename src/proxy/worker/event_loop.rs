@@ -20,6 +20,13 @@ use crate::proxy::session::{Accepted, Session};
 /// Few enough that the sockets which epoll has just looked at are still in the cache.
 const EVENTS_PER_ROUND: usize = 64;
 
+/// Other work gets at least this long in a round, so that several short turns share one poll.
+const MIN_SHARE: Duration = Duration::from_micros(40);
+
+/// A query may be behind thousands of events in epoll's queue. Other work waits for that queue to
+/// empty, but no longer than this.
+const MAX_BACKLOG: Duration = Duration::from_millis(1);
+
 pub(super) struct EventLoop {
     handle: Arc<WorkerHandle>,
     acceptors: Acceptors,
@@ -44,27 +51,56 @@ impl EventLoop {
 
     pub(super) fn run(mut self, mut poll: Poll, mut lateness: Lateness) -> ! {
         let mut events = Events::with_capacity(EVENTS_PER_ROUND);
+        let mut backlog_began = None;
         loop {
             let notified = self.wait(&mut poll, &mut events);
             let now = Instant::now();
             self.sessions.scheduler.begin_round(now);
-            let is_backlogged = events.iter().nth(EVENTS_PER_ROUND - 1).is_some();
             for event in &events {
                 match event.token().into() {
                     Source::Socket(id, side) => {
-                        self.sessions.scheduler.handle_event(id, side, event, is_backlogged)
+                        self.sessions.scheduler.handle_event(id, side, event)
                     }
                     Source::Acceptor(id) => self.acceptors.handle_event(id, now),
                     Source::Timer => lateness.handle_event(self.has_work()),
                     Source::Notifier => {}
                 }
             }
-            self.acceptors.accept(now, |client| self.sessions.start(client, now));
+            self.sessions.scheduler.relay_messages();
             if let Some(connections) = notified {
                 self.handle_commands(connections, now);
             }
-            self.sessions.scheduler.end_round();
+            let began = backlog_began.take().unwrap_or(now);
+            if events.iter().count() == EVENTS_PER_ROUND && now < began + MAX_BACKLOG {
+                backlog_began = Some(began);
+            } else {
+                self.do_other_work(now, began);
+            }
         }
+    }
+
+    /// Each kind of work takes turns, for as long as the events took. So a query waits for little of
+    /// it however much there is, and no flood of queries starves it.
+    fn do_other_work(&mut self, now: Instant, events_began: Instant) {
+        let is_due = |this: &Self| this.next_due().is_some_and(|due| due <= now);
+        if !is_due(self) {
+            return;
+        }
+        let events_ended = Instant::now();
+        let deadline = events_ended + (events_ended - events_began).max(MIN_SHARE);
+        loop {
+            if let Some(client) = self.acceptors.accept(now) {
+                self.sessions.start(client, now);
+            }
+            self.sessions.scheduler.take_turns();
+            if !is_due(self) || deadline <= Instant::now() {
+                return;
+            }
+        }
+    }
+
+    fn next_due(&self) -> Option<Instant> {
+        [self.sessions.scheduler.next_due(), self.acceptors.next_due()].into_iter().flatten().min()
     }
 
     fn has_work(&self) -> bool {
@@ -73,9 +109,7 @@ impl EventLoop {
 
     /// Sleeps until there is work. If any is a command, returns the connections that have one.
     fn wait(&self, poll: &mut Poll, events: &mut Events) -> Option<Vec<ConnectionId>> {
-        let due = [self.sessions.scheduler.next_due(), self.acceptors.next_due()];
-        let due = due.into_iter().flatten().min();
-        let time_left = due.map(|due| due.saturating_duration_since(Instant::now()));
+        let time_left = self.next_due().map(|due| due.saturating_duration_since(Instant::now()));
         let may_block = self.handle.notifier.begin_sleep();
         let timeout = if may_block { time_left } else { Some(Duration::ZERO) };
         match poll.poll(events, timeout) {

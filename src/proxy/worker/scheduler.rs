@@ -13,22 +13,16 @@ use crate::proxy::session::Session;
 use crate::proxy::session::context::WorkerContext;
 use crate::relay::{RelayContext, Side};
 
-/// Timers and commands can come by the thousand. A round runs this many of each, which takes under a
-/// millisecond even if each closes one socket and dials another.
-const TIMERS_PER_ROUND: usize = 8;
-const COMMANDS_PER_ROUND: usize = 16;
-
-/// A sweep visits this many sessions in a round. Each is a cache miss, and some are two system calls.
-const VISITS_PER_ROUND: usize = 256;
+/// A sweep visits this many sessions in a turn. Each is a cache miss, and some make system calls.
+const VISITS_PER_TURN: usize = 16;
 
 /// A connection's retransmissions are sampled in one sweep of this many.
 const SWEEPS_PER_SAMPLE: u64 = 5;
 
-/// A session gets a turn as soon as its event comes. One that has work left after that waits in the
-/// run queue: a stream, a large hello, or a client that must try another backend.
 pub(super) struct Scheduler {
     entries: HashMap<ConnectionId, Entry>,
-    run_queue: VecDeque<ConnectionId>,
+    /// Indexed by `Queue`.
+    queues: [VecDeque<ConnectionId>; 3],
     timers: BTreeSet<(Instant, ConnectionId)>,
     /// The sessions that have a command waiting.
     commanded: VecDeque<ConnectionId>,
@@ -38,9 +32,21 @@ pub(super) struct Scheduler {
     context: WorkerContext,
 }
 
+/// What a session waits for a turn to do.
+#[derive(Clone, Copy)]
+enum Queue {
+    /// Pass on a request or an answer. All of these get their turn in the round of their event.
+    Message,
+    /// Read a hello, dial, or close. Each costs as much as several messages.
+    OpenOrClose,
+    /// Go on with a stream or a large hello, or try another backend.
+    LongWork,
+}
+
 struct Entry {
     session: Box<Session>,
-    is_queued: bool,
+    /// Indexed by `Queue`.
+    is_queued: [bool; 3],
     timer: Option<Instant>,
 }
 
@@ -51,7 +57,7 @@ impl Scheduler {
     pub(super) fn new(poller: Arc<Poller>, now: Instant) -> Self {
         Self {
             entries: HashMap::default(),
-            run_queue: VecDeque::new(),
+            queues: Default::default(),
             timers: BTreeSet::new(),
             commanded: VecDeque::new(),
             unvisited: Vec::new(),
@@ -65,7 +71,8 @@ impl Scheduler {
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {
-        if !self.run_queue.is_empty() || !self.commanded.is_empty() || !self.unvisited.is_empty() {
+        let has_queued = self.queues.iter().chain([&self.commanded]).any(|queue| !queue.is_empty());
+        if has_queued || !self.unvisited.is_empty() {
             return Some(self.context.relay.now);
         }
         self.timers.first().map(|(at, _)| *at)
@@ -77,7 +84,7 @@ impl Scheduler {
 
     pub(super) fn start(&mut self, session: Box<Session>) {
         let id = session.connection().id;
-        self.run(id, Entry { session, is_queued: false, timer: None }, Session::start);
+        self.run(id, Entry { session, is_queued: [false; 3], timer: None }, Session::start);
     }
 
     pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Box<Session>> {
@@ -90,30 +97,26 @@ impl Scheduler {
         self.commanded.extend(connections);
     }
 
-    /// `is_backlogged` says that more events wait in epoll's queue. New clients then wait in ours, so
-    /// that a query doesn't stand behind the dials of a thousand that came at once.
-    pub(super) fn handle_event(
-        &mut self,
-        id: ConnectionId,
-        side: Side,
-        event: &Event,
-        is_backlogged: bool,
-    ) {
-        let Some(mut entry) = self.entries.remove(&id) else { return };
-        entry.session.handle_event(side, event);
-        if is_backlogged && entry.session.relay().is_none() {
-            entry.enqueue(id, &mut self.run_queue);
-        } else if !entry.can_wait(side) {
-            return self.run(id, entry, Session::advance);
+    pub(super) fn handle_event(&mut self, id: ConnectionId, side: Side, event: &Event) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.session.handle_event(side, event);
+            entry.enqueue(id, entry.queue_for(side, event), &mut self.queues);
         }
-        self.keep(id, entry);
     }
 
-    pub(super) fn end_round(&mut self) {
-        self.run_commands();
-        self.run_timers();
+    pub(super) fn relay_messages(&mut self) {
+        while !self.queues[Queue::Message as usize].is_empty() {
+            self.run_next(Queue::Message);
+        }
+    }
+
+    /// One turn for each kind of work, other than messages, that is waiting.
+    pub(super) fn take_turns(&mut self) {
+        self.run_next(Queue::OpenOrClose);
+        self.run_command();
+        self.run_timer();
         self.sweep();
-        self.run_queued();
+        self.run_next(Queue::LongWork);
     }
 
     /// Visits every session over the next rounds. Calling this every second saves each a timer.
@@ -127,7 +130,7 @@ impl Scheduler {
     /// Frees the memory that a peak left behind.
     pub(super) fn shrink(&mut self) {
         self.entries.shrink_to(2 * self.entries.len());
-        self.run_queue.shrink_to_fit();
+        self.queues.iter_mut().for_each(VecDeque::shrink_to_fit);
         self.commanded.shrink_to_fit();
     }
 
@@ -137,8 +140,9 @@ impl Scheduler {
             return;
         }
         let now = self.context.relay.now;
-        for id in self.unvisited.drain(self.unvisited.len().saturating_sub(VISITS_PER_ROUND)..) {
+        for id in self.unvisited.drain(self.unvisited.len().saturating_sub(VISITS_PER_TURN)..) {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
+            entry.session.keep_backend_alive();
             entry.session.note_open_wait(now);
             entry.session.count_overdue_answer(now);
             if (id + self.sweeps).is_multiple_of(SWEEPS_PER_SAMPLE) {
@@ -146,7 +150,7 @@ impl Scheduler {
             }
             let is_due = entry.session.relay().is_some_and(|relay| relay.needs_liveness_check(now));
             if is_due {
-                entry.enqueue(id, &mut self.run_queue);
+                entry.enqueue(id, Queue::LongWork, &mut self.queues);
             }
         }
         if self.unvisited.is_empty() {
@@ -154,41 +158,29 @@ impl Scheduler {
         }
     }
 
-    fn run_commands(&mut self) {
-        for _ in 0..COMMANDS_PER_ROUND {
-            let Some(id) = self.commanded.pop_front() else { return };
-            if let Some(entry) = self.entries.remove(&id) {
-                self.run(id, entry, Session::handle_commands);
-            }
+    fn run_command(&mut self) {
+        if let Some(id) = self.commanded.pop_front()
+            && let Some(entry) = self.entries.remove(&id)
+        {
+            self.run(id, entry, Session::handle_commands);
         }
     }
 
-    fn run_timers(&mut self) {
-        for _ in 0..TIMERS_PER_ROUND {
-            let due = self.timers.first().filter(|(at, _)| *at <= self.context.relay.now);
-            let Some(&(_, id)) = due else { return };
-            self.timers.pop_first();
-            if let Some(entry) = self.entries.remove(&id) {
-                self.run(id, Entry { timer: None, ..entry }, Session::advance);
-            }
+    fn run_timer(&mut self) {
+        let due = self.timers.first().filter(|(at, _)| *at <= self.context.relay.now);
+        let Some(&(_, id)) = due else { return };
+        self.timers.pop_first();
+        if let Some(entry) = self.entries.remove(&id) {
+            self.run(id, Entry { timer: None, ..entry }, Session::advance);
         }
     }
 
-    /// The queue gets one turn, or as much time as the rest of the round took. So a query waits for
-    /// one stream however many there are, and no flood of queries starves the streams.
-    fn run_queued(&mut self) {
-        if self.run_queue.is_empty() {
-            return;
-        }
-        let now = Instant::now();
-        let deadline = now + now.saturating_duration_since(self.context.relay.now);
-        while let Some(id) = self.run_queue.pop_front() {
-            if let Some(entry) = self.entries.remove(&id) {
-                self.run(id, Entry { is_queued: false, ..entry }, Session::advance);
-            }
-            if deadline <= Instant::now() {
-                break;
-            }
+    fn run_next(&mut self, queue: Queue) {
+        if let Some(id) = self.queues[queue as usize].pop_front()
+            && let Some(mut entry) = self.entries.remove(&id)
+        {
+            entry.is_queued[queue as usize] = false;
+            self.run(id, entry, Session::advance);
         }
     }
 
@@ -227,26 +219,29 @@ impl Scheduler {
 
     fn keep(&mut self, id: ConnectionId, mut entry: Entry) {
         if entry.session.has_more() {
-            entry.enqueue(id, &mut self.run_queue);
+            entry.enqueue(id, Queue::LongWork, &mut self.queues);
         }
         self.entries.insert(id, entry);
     }
 }
 
 impl Entry {
-    fn enqueue(&mut self, id: ConnectionId, run_queue: &mut VecDeque<ConnectionId>) {
-        if !self.is_queued {
-            self.is_queued = true;
-            run_queue.push_back(id);
+    fn enqueue(&mut self, id: ConnectionId, queue: Queue, queues: &mut [VecDeque<ConnectionId>]) {
+        if !std::mem::replace(&mut self.is_queued[queue as usize], true) {
+            queues[queue as usize].push_back(id);
         }
     }
 
-    /// Whether an event on this side only continues long work, and so can wait in the run queue.
-    fn can_wait(&self, side: Side) -> bool {
-        let Some(relay) = self.session.relay() else {
-            return self.session.has_more();
-        };
-        relay.has_pending() || (self.is_queued && relay.is_streaming_from(side))
+    fn queue_for(&self, side: Side, event: &Event) -> Queue {
+        let has_long_work = self.is_queued[Queue::LongWork as usize];
+        match self.session.relay() {
+            None if self.session.has_more() => Queue::LongWork,
+            None => Queue::OpenOrClose,
+            Some(relay) if relay.has_pending() || relay.is_one_way_from(side) => Queue::LongWork,
+            Some(relay) if has_long_work && relay.is_streaming_from(side) => Queue::LongWork,
+            Some(_) if event.is_read_closed() => Queue::OpenOrClose,
+            Some(_) => Queue::Message,
+        }
     }
 }
 

@@ -26,7 +26,6 @@ struct Worker {
     scheduler: Scheduler,
     poll: Poll,
     shared: Arc<SessionShared>,
-    is_backlogged: bool,
 }
 
 /// The far ends of a relayed connection.
@@ -48,7 +47,7 @@ impl Worker {
         let shared =
             SessionShared::new(&settings, budget, registry, table, state, metrics).unwrap();
         let scheduler = Scheduler::new(Arc::new(Poller::new(&poll).unwrap()), Instant::now());
-        Self { scheduler, poll, shared: Arc::new(shared), is_backlogged: false }
+        Self { scheduler, poll, shared: Arc::new(shared) }
     }
 
     fn relay(&mut self) -> Peers {
@@ -91,17 +90,22 @@ impl Worker {
         assert!(!events.is_empty(), "no event came");
         for event in &events {
             if let Source::Socket(id, side) = event.token().into() {
-                self.scheduler.handle_event(id, side, event, self.is_backlogged);
+                self.scheduler.handle_event(id, side, event);
             }
         }
+        self.scheduler.relay_messages();
+    }
+
+    fn long_work(&self) -> &VecDeque<ConnectionId> {
+        &self.scheduler.queues[Queue::LongWork as usize]
     }
 
     fn run_until(&mut self, holds: impl Fn(&Self) -> bool) {
         while !holds(self) {
-            if self.scheduler.run_queue.is_empty() {
+            if self.scheduler.queues.iter().all(VecDeque::is_empty) {
                 self.handle_events();
             }
-            self.scheduler.end_round();
+            self.scheduler.take_turns();
         }
     }
 }
@@ -127,15 +131,13 @@ fn stream(peers: &Peers) {
 #[test]
 fn a_query_goes_before_queued_streams_which_then_take_turns() {
     let mut worker = Worker::new(TEST_TIMEOUT);
-    // With the round's start in the future, the rest of a round takes no time.
-    worker.scheduler.begin_round(Instant::now() + 10 * TEST_TIMEOUT);
     let mut query = worker.relay();
     let streams = [worker.relay(), worker.relay(), worker.relay()];
     streams.iter().for_each(stream);
-    while worker.scheduler.run_queue.len() < streams.len() {
+    while worker.long_work().len() < streams.len() {
         worker.handle_events();
     }
-    let queue = worker.scheduler.run_queue.clone();
+    let queue = worker.long_work().clone();
     let streamed = || streams.each_ref().map(|peers| peers.connection.to_client.get());
 
     let before = streamed();
@@ -147,8 +149,8 @@ fn a_query_goes_before_queued_streams_which_then_take_turns() {
 
     for id in queue {
         let before = streamed();
-        assert_eq!(worker.scheduler.run_queue.front(), Some(&id));
-        worker.scheduler.end_round();
+        assert_eq!(worker.long_work().front(), Some(&id));
+        worker.scheduler.take_turns();
         for ((peers, before), after) in streams.iter().zip(before).zip(streamed()) {
             assert!(peers.connection.id == id || before == after, "only one stream has a turn");
         }
@@ -156,14 +158,13 @@ fn a_query_goes_before_queued_streams_which_then_take_turns() {
 }
 
 #[test]
-fn in_a_backlog_a_query_goes_before_a_new_client_that_came_first() {
+fn a_query_goes_before_a_new_client_that_came_first() {
     let mut worker = Worker::new(TEST_TIMEOUT);
     let (mut newcomer, socket) = socket_pair();
     let peer = newcomer.local_addr().unwrap();
     let accepted = Accepted { socket, peer, port: 1, route_by: RouteBy::Name };
     worker.scheduler.start(Session::new(&worker.shared, accepted, Instant::now()));
     let mut established = worker.relay();
-    worker.is_backlogged = true;
 
     newcomer.write_all(b"not a hello").unwrap();
     established.client.write_all(b"a query").unwrap();
@@ -173,6 +174,46 @@ fn in_a_backlog_a_query_goes_before_a_new_client_that_came_first() {
     let refusals = |worker: &Worker| worker.shared.metrics.unrouted.ended(Outcome::NotTls).get();
     assert_eq!(refusals(&worker), 0);
     worker.run_until(|worker| refusals(worker) == 1);
+}
+
+#[test]
+fn a_query_goes_before_a_close_that_came_first() {
+    let mut worker = Worker::new(TEST_TIMEOUT);
+    let (leaving, mut staying) = (worker.relay(), worker.relay());
+    leaving.client.shutdown(Shutdown::Write).unwrap();
+    leaving.backend.shutdown(Shutdown::Write).unwrap();
+    staying.client.write_all(b"a query").unwrap();
+    while staying.connection.to_backend.get() == 0 {
+        worker.handle_events();
+    }
+    assert_eq!(worker.shared.registry.count(), 2);
+    worker.run_until(|worker| worker.shared.registry.count() == 1);
+}
+
+#[test]
+fn a_long_answer_waits_for_a_turn_and_the_next_answer_does_not() {
+    let mut worker = Worker::new(TEST_TIMEOUT);
+    let mut peers = worker.relay();
+    let part = [7; 1024];
+    for sent in 1..=128 {
+        peers.backend.write_all(&part).unwrap();
+        worker.run_until(|_| peers.connection.to_client.get() == sent * 1024);
+        peers.client.read_exact(&mut [0; 1024]).unwrap();
+    }
+    peers.backend.write_all(&part).unwrap();
+    while worker.long_work().is_empty() {
+        worker.handle_events();
+    }
+    assert_eq!(peers.connection.to_client.get(), 128 * 1024);
+    worker.run_until(|worker| worker.long_work().is_empty());
+
+    peers.client.write_all(b"next").unwrap();
+    worker.run_until(|_| peers.connection.to_backend.get() == 4);
+    peers.backend.write_all(&part).unwrap();
+    while peers.connection.to_client.get() < 130 * 1024 {
+        worker.handle_events();
+        assert!(worker.long_work().is_empty());
+    }
 }
 
 #[test]
@@ -192,7 +233,7 @@ fn a_deadline_fires_on_time_and_leaves_with_its_session() {
 
     for (at, timed_out) in [(deadline - Duration::from_millis(1), 0), (deadline, 1)] {
         worker.scheduler.begin_round(at);
-        worker.scheduler.end_round();
+        worker.scheduler.take_turns();
         assert_eq!(worker.shared.metrics.unrouted.ended(Outcome::HelloTimeout).get(), timed_out);
     }
     assert_eq!((&silent_clients[0]).read(&mut [0]).unwrap(), 0);
