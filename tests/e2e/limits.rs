@@ -89,6 +89,16 @@ async fn the_oldest_silent_clients_are_shed_for_a_real_one() {
 }
 
 #[tokio::test]
+async fn thousands_of_clients_that_connect_before_they_speak_are_not_shed() {
+    let (sandbox, _echo) = two_tenants();
+    let proxy = sandbox.start("--hello-timeout 1h").await;
+    let mut clients = many(4200, async || proxy.connect().await).await;
+    proxy.expect_metric("hellos_waiting", 4200).await;
+    clients[0].write_all(&Hello::new("a.test").bytes()).await.unwrap();
+    expect(&mut clients[0], &Hello::new("a.test").bytes()).await;
+}
+
+#[tokio::test]
 async fn unfinished_hellos_are_bounded_in_memory_and_the_largest_go_first() {
     let (sandbox, _echo) = two_tenants();
     let proxy = sandbox.start("--max-hello-bytes 1000000 --hello-timeout 1h").await;

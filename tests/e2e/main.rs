@@ -25,6 +25,7 @@ mod pins;
 mod probe_bundle;
 mod quiet_close;
 mod random_events;
+mod ratios;
 mod relay;
 mod rollback;
 mod routing;
