@@ -73,6 +73,7 @@ impl Database {
 
     pub(crate) async fn measure(&self, path: Path, bench: &Bench) -> Vec<f64> {
         let span = bench.options.span();
+        let _awake = bench.cores.keep_awake();
         let quantiles = |times: &Samples| vec![times.median(), times.quantile(0.99)];
         if path == Path::Direct {
             return quantiles(&Reader::new(&self.direct).await.read_for(span).await);

@@ -33,7 +33,7 @@ pub(crate) async fn print_rows(
                 row.0.entry(path).or_default().0.push(figure);
             }
         }
-        if round < options.rounds() {
+        if !options.may_end_after(round) {
             continue;
         }
         if rows.iter().all(|row| row.ratio(Path::Messina).is_some_and(|it| it.is_narrow())) {

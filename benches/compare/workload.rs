@@ -63,7 +63,7 @@ impl Workload {
             Self::Streams => &["beside 4 streams: p99 µs"],
             Self::Pages => &["beside 4 streams, 64 KiB round trips: p99 µs"],
             Self::Stalled => &["beside 4 streams and 1,000 stalled readers: p99 µs"],
-            Self::Syscalls => &["system calls per round trip", "system calls per connection"],
+            Self::Syscalls => &["system calls per round trip", "system calls per short connection"],
         }
     }
 

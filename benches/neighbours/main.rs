@@ -37,7 +37,7 @@ async fn main() {
                 figures[proxy as usize].p99.0.push(round_trips.quantile(0.99));
                 figures[proxy as usize].slowest.0.push(round_trips.quantile(1.0));
             }
-            if round >= options.rounds() && ratio(&figures).is_none_or(|it| it.is_narrow()) {
+            if options.may_end_after(round) && ratio(&figures).is_none_or(|it| it.is_narrow()) {
                 break;
             }
         }

@@ -175,8 +175,9 @@ impl AsFd for Socket {
     }
 }
 
-/// Turns `WouldBlock` into `None`, and notes in `is_ready` whether it was that.
+/// Turns `WouldBlock` into `None`. Any other result shows that the socket is ready, as no event may
+/// have done for a dial.
 fn unless_blocked<T>(result: rustix::io::Result<T>, is_ready: &mut bool) -> io::Result<Option<T>> {
     *is_ready = !result.as_ref().is_err_and(|errno| errno.kind() == WouldBlock);
-    Ok(is_ready.then_some(result).transpose()?)
+    if *is_ready { Ok(Some(result?)) } else { Ok(None) }
 }

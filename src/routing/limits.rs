@@ -48,12 +48,12 @@ impl Limits {
         own.or(self.every_tenant.max_bandwidth).flatten()
     }
 
-    /// A real hello follows its handshake within a round trip, so few ever wait at once.
+    /// In a reconnection storm, thousands of real clients may connect before any has spoken.
     pub(crate) fn waiting_hellos(&self) -> usize {
         self.waiting_hellos.unwrap_or(16_384)
     }
 
-    /// Room for every waiting client to have sent a post-quantum hello, twice over.
+    /// Only a hello that has partly come counts. This holds 8,000 halves of a post-quantum one.
     pub(crate) fn hello_memory(&self) -> usize {
         self.hello_memory.unwrap_or(32 << 20)
     }

@@ -82,6 +82,7 @@ impl SharedState {
         self.large_routes.drop_unused();
     }
 
+    /// In order of name.
     pub(crate) fn tenants(&self) -> Vec<Arc<Tenant>> {
         self.tenants.entries().into_iter().map(|(_, tenant)| tenant).collect()
     }

@@ -99,6 +99,20 @@ async fn thousands_of_clients_that_connect_before_they_speak_are_not_shed() {
 }
 
 #[tokio::test]
+async fn clients_that_reconnect_at_once_find_their_old_places_free() {
+    let (sandbox, _echo) = two_tenants();
+    let proxy = sandbox.start("--max-tenant-connections 250 --workers 1").await;
+    let leaving = many(200, async || proxy.connect_echo("a.test").await).await;
+    proxy.signal(Signal::STOP);
+    leaving.into_iter().for_each(reset);
+    let mut returning = many(200, async || proxy.send_hello("a.test").await).await;
+    proxy.signal(Signal::CONT);
+    for client in &mut returning {
+        expect(client, &Hello::new("a.test").bytes()).await;
+    }
+}
+
+#[tokio::test]
 async fn unfinished_hellos_are_bounded_in_memory_and_the_largest_go_first() {
     let (sandbox, _echo) = two_tenants();
     let proxy = sandbox.start("--max-hello-bytes 1000000 --hello-timeout 1h").await;

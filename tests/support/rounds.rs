@@ -14,7 +14,7 @@ pub(crate) struct Options {
     #[arg(long, default_value_t = 9)]
     rounds: usize,
     /// A comparison with a peer goes on up to this round, until its interval is narrow
-    #[arg(long, default_value_t = 41)]
+    #[arg(long, default_value_t = 45)]
     max_rounds: usize,
     /// One short, small round: enough to show that everything runs, and to measure nothing
     #[arg(long)]
@@ -35,6 +35,11 @@ impl Options {
 
     pub(crate) fn max_rounds(&self) -> usize {
         if self.brief { 1 } else { self.max_rounds.max(self.rounds) }
+    }
+
+    /// Whether a comparison may end here. Asking after every round would often end one by luck.
+    pub(crate) fn may_end_after(&self, round: usize) -> bool {
+        round.is_multiple_of(self.rounds())
     }
 
     pub(crate) fn scaled(&self, count: usize) -> usize {

@@ -40,6 +40,7 @@ impl Attempt {
 
     /// Ready once the dial has succeeded or failed.
     pub(super) fn poll_dial(&mut self, trusts_events: bool, now: Instant) -> Poll<io::Result<()>> {
+        // At its deadline the session assumes that the socket is ready, which proves nothing.
         let has_time = now < self.deadline;
         let is_connected = if trusts_events && has_time && !self.socket.is_ending() {
             self.socket.is_writable()

@@ -89,7 +89,9 @@ impl EventLoop {
         let events_ended = Instant::now();
         let deadline = events_ended + (events_ended - events_began).max(MIN_SHARE);
         loop {
-            if let Some(client) = self.acceptors.accept(now) {
+            if !self.sessions.scheduler.has_closes()
+                && let Some(client) = self.acceptors.accept(now)
+            {
                 self.sessions.start(client, now);
             }
             self.sessions.scheduler.take_turns();

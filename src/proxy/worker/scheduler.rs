@@ -22,7 +22,7 @@ const SWEEPS_PER_SAMPLE: u64 = 5;
 pub(super) struct Scheduler {
     entries: HashMap<ConnectionId, Entry>,
     /// Indexed by `Queue`.
-    queues: [VecDeque<ConnectionId>; 3],
+    queues: [VecDeque<ConnectionId>; 4],
     timers: BTreeSet<(Instant, ConnectionId)>,
     /// The sessions that have a command waiting.
     commanded: VecDeque<ConnectionId>,
@@ -37,8 +37,10 @@ pub(super) struct Scheduler {
 enum Queue {
     /// Pass on a request or an answer. All of these get their turn in the round of their event.
     Message,
-    /// Read a hello, dial, or close. Each costs as much as several messages.
-    OpenOrClose,
+    /// Pass on a FIN, or close. This and the next cost as much as several messages.
+    Close,
+    /// Read a hello, or go on from a dial that has ended.
+    Open,
     /// Go on with a stream or a large hello, or try another backend.
     LongWork,
 }
@@ -46,7 +48,7 @@ enum Queue {
 struct Entry {
     session: Box<Session>,
     /// Indexed by `Queue`.
-    is_queued: [bool; 3],
+    is_queued: [bool; 4],
     timer: Option<Instant>,
 }
 
@@ -84,7 +86,7 @@ impl Scheduler {
 
     pub(super) fn start(&mut self, session: Box<Session>) {
         let id = session.connection().id;
-        self.run(id, Entry { session, is_queued: [false; 3], timer: None }, Session::start);
+        self.run(id, Entry { session, is_queued: [false; 4], timer: None }, Session::start);
     }
 
     pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Box<Session>> {
@@ -110,9 +112,15 @@ impl Scheduler {
         }
     }
 
+    /// New clients wait for these, since one that reconnects may need the place that it has left.
+    /// A connection has only two FINs, so the wait ends.
+    pub(super) fn has_closes(&self) -> bool {
+        !self.queues[Queue::Close as usize].is_empty()
+    }
+
     /// One turn for each kind of work, other than messages, that is waiting.
     pub(super) fn take_turns(&mut self) {
-        self.run_next(Queue::OpenOrClose);
+        self.run_next(if self.has_closes() { Queue::Close } else { Queue::Open });
         self.run_command();
         self.run_timer();
         self.sweep();
@@ -236,10 +244,10 @@ impl Entry {
         let has_long_work = self.is_queued[Queue::LongWork as usize];
         match self.session.relay() {
             None if self.session.has_more() => Queue::LongWork,
-            None => Queue::OpenOrClose,
+            None => Queue::Open,
             Some(relay) if relay.has_pending() || relay.is_one_way_from(side) => Queue::LongWork,
             Some(relay) if has_long_work && relay.is_streaming_from(side) => Queue::LongWork,
-            Some(_) if event.is_read_closed() => Queue::OpenOrClose,
+            Some(_) if event.is_read_closed() => Queue::Close,
             Some(_) => Queue::Message,
         }
     }
