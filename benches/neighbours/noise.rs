@@ -1,6 +1,6 @@
 //! The noisy tenant: its backends, its clients and its objects.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +11,7 @@ use tokio::task::JoinSet;
 use crate::support::fake_api::FakeApi;
 use crate::support::hello::{Hello, in_records};
 use crate::support::objects::{Object, routed, slice};
-use crate::support::peers::{Backend, RunningBackend};
-use crate::support::private_loopback;
+use crate::support::peers::{Backend, RunningBackend, refusing};
 use crate::support::rounds::Options;
 
 pub(crate) const NOISY: &str = "noisy.test";
@@ -87,8 +86,10 @@ impl NoisyTenant {
             })
         };
         let running: Vec<_> = (0..options.scaled(listening)).map(listen).collect();
-        let ip = private_loopback();
-        let dead = (2000..).take(options.scaled(dead)).map(|port| SocketAddr::from((ip, port)));
+        // They share one port, since a range of ports may include one that a program listens on.
+        let address =
+            |n| SocketAddr::from((Ipv4Addr::from_bits(0x7f01_0001 + n), refusing().port()));
+        let dead = (0..).take(options.scaled(dead)).map(address);
         let hello = match noise {
             Noise::LargeHellos => in_records(&Hello::new(NOISY).padded_to(60_000).message(), 1),
             _ => Hello::new(NOISY).bytes(),

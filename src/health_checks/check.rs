@@ -1,13 +1,14 @@
 //! One check. It opens as a driver would, and any byte in answer passes, so it needs no key.
 
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rustls::ClientConnection;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::net::tcp;
@@ -115,6 +116,12 @@ impl Connection {
             Err(_) => Err(Fault::Silent),
         }
     }
+}
+
+/// The first random bytes cost aws-lc some 60 ms of CPU, which is better spent before a backend fails.
+pub(super) fn prepare() {
+    static SEEDED: Once = Once::new();
+    SEEDED.call_once(|| _ = spawn_blocking(|| aws_lc_rs::rand::fill(&mut [0])));
 }
 
 fn client_hello(name: ServerName<'static>) -> anyhow::Result<Vec<u8>> {

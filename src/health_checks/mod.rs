@@ -7,15 +7,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
+use tokio::time::sleep_until;
 
 use crate::lifecycle::{Lifecycle, State};
 use crate::proxy::{FdLimit, FdReserve};
 use crate::routing::LiveTable;
+use check::Check;
 use queue::Queue;
 
 /// How often the backends are searched for checks that are due.
 const SEARCH_PERIOD: Duration = Duration::from_millis(250);
+
+/// Dials that are refused at once would otherwise hold a core for milliseconds, and a worker may
+/// be waiting for it.
+const CHECKS_PER_BURST: usize = 4;
+const BURST_PAUSE: Duration = Duration::from_millis(1);
 
 pub(crate) struct HealthChecks {
     pub(crate) table: Arc<LiveTable>,
@@ -32,19 +40,28 @@ impl HealthChecks {
         let mut running = FuturesUnordered::new();
         let mut searches = tokio::time::interval(SEARCH_PERIOD);
         searches.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut paused_until = None;
         loop {
             tokio::select! {
                 Some(tenant) = running.next() => queue.finish(&tenant),
                 _ = searches.tick() => self.search(&mut queue),
+                Some(()) = OptionFuture::from(paused_until.map(sleep_until)) => paused_until = None,
             }
-            while let Some(check) = queue.start(Instant::now()) {
-                running.push(check.run());
+            if paused_until.is_none() {
+                let before = running.len();
+                let due = std::iter::from_fn(|| queue.start(Instant::now()));
+                running.extend(due.take(CHECKS_PER_BURST).map(Check::run));
+                let has_started = running.len() > before;
+                paused_until = has_started.then(|| (Instant::now() + BURST_PAUSE).into());
             }
         }
     }
 
     fn search(&self, queue: &mut Queue) {
         let (table, now) = (self.table.load(), Instant::now());
+        if table.routes_with_choice().next().is_some() {
+            check::prepare();
+        }
         if !self.may_check() {
             queue.refill([], now);
         } else if self.interval.is_some() {

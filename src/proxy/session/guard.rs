@@ -165,6 +165,10 @@ impl ConnectionGuard {
         self.backend = Some(backend);
     }
 
+    pub(super) fn awaits_first_byte(&self) -> bool {
+        self.unanswered.is_some()
+    }
+
     /// Call it after each turn of the relay. A backend's first byte shows that it is well.
     pub(super) fn note_first_byte(&mut self) {
         let connection = &self.connection;

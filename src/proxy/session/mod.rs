@@ -230,6 +230,10 @@ impl Session {
         &self.guard.connection
     }
 
+    pub(super) fn awaits_first_byte(&self) -> bool {
+        self.guard.awaits_first_byte()
+    }
+
     pub(super) fn relay(&self) -> Option<&Relay> {
         match &self.stage {
             Stage::Preread(_) | Stage::Connect(_) => None,

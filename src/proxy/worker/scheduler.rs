@@ -37,9 +37,9 @@ pub(super) struct Scheduler {
 enum Queue {
     /// Pass on a request or an answer. All of these get their turn in the round of their event.
     Message,
-    /// Pass on a FIN, or close. This and the next cost as much as several messages.
+    /// Pass on a FIN, or close. This and the next come by the thousand in a storm.
     Close,
-    /// Read a hello, or go on from a dial that has ended.
+    /// Read a hello, go on from a dial that has ended, or pass on a backend's first bytes.
     Open,
     /// Go on with a stream or a large hello, or try another backend.
     LongWork,
@@ -248,6 +248,7 @@ impl Entry {
             Some(relay) if relay.has_pending() || relay.is_one_way_from(side) => Queue::LongWork,
             Some(relay) if has_long_work && relay.is_streaming_from(side) => Queue::LongWork,
             Some(_) if event.is_read_closed() => Queue::Close,
+            Some(_) if side == Side::Backend && self.session.awaits_first_byte() => Queue::Open,
             Some(_) => Queue::Message,
         }
     }
