@@ -88,7 +88,7 @@ impl NoisyTenant {
         let running: Vec<_> = (0..options.scaled(listening)).map(listen).collect();
         // They share one port, since a range of ports may include one that a program listens on.
         let address =
-            |n| SocketAddr::from((Ipv4Addr::from_bits(0x7f01_0001 + n), refusing().port()));
+            |n: u32| SocketAddr::from((Ipv4Addr::from_bits(0x7f01_0001 + n), refusing().port()));
         let dead = (0..).take(options.scaled(dead)).map(address);
         let hello = match noise {
             Noise::LargeHellos => in_records(&Hello::new(NOISY).padded_to(60_000).message(), 1),
