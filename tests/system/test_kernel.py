@@ -124,7 +124,7 @@ def test_an_upgrade_can_change_which_families_a_listener_takes(sandbox):
 
 def test_a_real_client_gets_through_beside_9000_silent_ones(sandbox):
     backend = Backend(sandbox)
-    proxy = Messina(sandbox, "--hello-timeout=1h", routes=backend.routes)
+    proxy = Messina(sandbox, "--hello-timeout=1h", "--max-waiting-hellos=4096", routes=backend.routes)
     for _ in range(9000):
         sandbox.enter_context(connect(proxy.listen))
     proxy.expect_metric("connections_ended_total outcome=shed_count", 9000 - 4096)
