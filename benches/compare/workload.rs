@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::Bench;
 use crate::peers::{Path, Route};
-use crate::support::measure::{micros, system_calls};
+use crate::support::measure::{micros, system_calls, until_idle};
 use crate::support::process::memory;
 use crate::support::quiet::{QUIET, QuietTenant};
 use crate::support::until;
@@ -107,7 +107,12 @@ impl Workload {
         let cost =
             async |work: Work| work.cost_by(|| network.proxy_cpu_time(pid, cores), span).await;
         let p99_beside_streams = async |size, stalled| {
-            let _noise = (target.stalled(stalled).await, target.streams(4).await);
+            let _stalled = target.stalled(stalled).await;
+            // A reader has stalled only once the buffers on its way are full.
+            if stalled > 0 && pid != 0 {
+                until_idle(pid).await;
+            }
+            let _streams = target.streams(4).await;
             target.latencies(size, span / 3).await;
             target.latencies(size, span).await.quantile(0.99)
         };
