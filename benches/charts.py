@@ -13,7 +13,7 @@ from typing import TypedDict
 
 import matplotlib.pyplot as plt
 
-PEERS = ["haproxy", "haproxy, splice", "nginx", "traefik"]
+PEERS = ["haproxy", "haproxy, splice", "nginx", "traefik", "bare relay"]
 BLUE, RED, GREY = "#1f6fb2", "#c8372d", "#9aa0a6"
 
 
@@ -48,7 +48,7 @@ def drain(out: str) -> None:
 
 def table(page: str, out: str) -> None:
     lines = Path(page).read_text().split("| Workload | messina |")[1].split("\n\n")[0].splitlines()[2:]
-    figure, grid = plt.subplots(math.ceil(len(lines) / 2), 2, figsize=(9, 8.5), layout="constrained")
+    figure, grid = plt.subplots(math.ceil(len(lines) / 2), 2, figsize=(9, 12), layout="constrained")
     for spare in grid.flat[len(lines) :]:
         spare.remove()
     for axes, line in zip(grid.flat, lines, strict=False):
