@@ -3,10 +3,11 @@
 
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
+use std::slice;
 
 use tokio::net::TcpStream;
 
-use crate::support::process::Sandbox;
+use crate::support::process::{self, Sandbox};
 use crate::support::until;
 use crate::{Bench, bare};
 
@@ -129,10 +130,8 @@ fn each(routes: &[Route], text: impl Fn(usize, &str, SocketAddr) -> String) -> S
 }
 
 fn messina_config(routes: &[Route]) -> String {
-    let routes = each(routes, |number, name, backend| {
-        format!("- {{host: {name}, tenant: t{number}, backends: ['{backend}']}}\n")
-    });
-    format!("routes:\n{routes}")
+    let routes = routes.iter().map(|route| (&*route.name, slice::from_ref(&route.backend)));
+    process::routes(&routes.collect::<Vec<_>>())
 }
 
 fn haproxy_config(listen: SocketAddr, routes: &[Route], options: &str) -> String {
