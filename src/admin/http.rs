@@ -179,7 +179,9 @@ impl Service {
                     Call { method: Method::GET, query: String::new(), is_local: false, ..call };
                 self.scrapes.answer(scrape, caller).await?
             }
-            "/routes" | "/connections" | "/drain/plan" if is_read && call.is_local => {
+            "/routes" | "/routes/explain" | "/connections" | "/drain/plan"
+                if is_read && call.is_local =>
+            {
                 self.listings.answer(call, caller).await?
             }
             _ => Arc::clone(&self.admin).answer(call).await,

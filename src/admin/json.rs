@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::drain::Scope;
-use crate::proxy;
-use crate::routing::{self, Condition, Networks, Rejection, Role, RouteKey, Table};
+use super::filter::Filter;
+use crate::proxy::Registry;
+use crate::routing::{self, Condition, Digest, Networks, Rejection, Role, RouteKey, Table};
 
 const MAX_SHOWN_NETWORKS: usize = 16;
 
@@ -22,6 +23,11 @@ pub(crate) struct Routes {
     /// The tenants that are suspended. Earlier releases have none.
     #[serde(default)]
     pub(crate) suspended: Vec<String>,
+    /// Likely mistakes in the config. Earlier releases have neither of these.
+    #[serde(default)]
+    pub(crate) warnings: Vec<String>,
+    /// Of the routes that are listed.
+    pub(crate) digest: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +65,7 @@ pub(crate) struct Route {
     /// A client must pass them all. The tenant's come first. Earlier releases have none.
     #[serde(default)]
     pub(crate) source_lists: Vec<SourceList>,
+    pub(crate) digest: Option<u64>,
 }
 
 /// Thousands of routes may share one long list, so only its start is shown.
@@ -111,12 +118,40 @@ pub(crate) struct Connection {
     pub(crate) id: Option<String>,
     pub(crate) started: Option<String>,
     pub(crate) longest_wait_seconds: Option<f64>,
-    /// Our end of the connection to the backend. It is also missing if a worker is stuck.
+    /// Our end of the connection to the backend. It is also missing if a worker is stuck, as are
+    /// those below.
     pub(crate) source: Option<SocketAddr>,
+    pub(crate) idle_seconds: Option<f64>,
+    pub(crate) client_rtt_seconds: Option<f64>,
+    pub(crate) backend_rtt_seconds: Option<f64>,
 }
 
 pub(super) fn routes(admin: &Admin, tenant: Option<&str>) -> Routes {
     let is_wanted = |name: &str| tenant.is_none_or(|tenant| tenant == name);
+    let open = open_connections(admin);
+    let table = admin.table.load();
+    let (mut routes, mut refused): (Vec<_>, Vec<_>) = match tenant {
+        Some(name) => (table.routes_of(name).iter().collect(), table.rejections_of(name).to_vec()),
+        None => (table.routes().collect(), table.rejections().cloned().collect()),
+    };
+    let digest = Some(routes.iter().map(|route| route.digest).sum::<Digest>().number());
+    routes.sort_by_key(|route| (&route.spec.tenant, &route.spec.key));
+    let routes = routes.into_iter().map(|route| describe(route, &table, open.get(&route.spec.key)));
+
+    refused.extend(unbound(admin, &table).filter(|rejection| is_wanted(&rejection.tenant)));
+    let refused = refused.iter().map(describe_rejection).collect();
+    let clusters = table.clusters.values().filter(|cluster| is_wanted(&cluster.route.tenant));
+    let clusters = clusters.map(describe_cluster).collect();
+    let suspended =
+        table.suspended_tenants.iter().filter(|name| is_wanted(name)).cloned().collect();
+    let unused = table.unused_tenants();
+    let unused = unused.filter(|it| is_wanted(it.name) || it.nearest.is_some_and(is_wanted));
+    let warnings = unused.map(|unused| unused.to_string()).collect();
+    Routes { routes: routes.collect(), refused, clusters, suspended, warnings, digest }
+}
+
+/// How many each route has to each backend.
+pub(super) fn open_connections(admin: &Admin) -> HashMap<RouteKey, HashMap<SocketAddr, usize>> {
     let mut open = HashMap::<RouteKey, HashMap<SocketAddr, usize>>::new();
     for connection in admin.registry.snapshot() {
         if let Some((route, backend)) = connection.link() {
@@ -124,31 +159,20 @@ pub(super) fn routes(admin: &Admin, tenant: Option<&str>) -> Routes {
             *by_backend.entry(backend.address).or_default() += 1;
         }
     }
+    open
+}
 
-    let table = admin.table.load();
-    let (mut routes, mut refused): (Vec<_>, Vec<_>) = match tenant {
-        Some(name) => (table.routes_of(name).iter().collect(), table.rejections_of(name).to_vec()),
-        None => (table.routes().collect(), table.rejections().cloned().collect()),
-    };
-    routes.sort_by_key(|route| (&route.spec.tenant, &route.spec.key));
-    let routes = routes.into_iter().map(|route| describe(route, &table, open.get(&route.spec.key)));
-
-    refused.extend(unbound(admin, &table).filter(|rejection| is_wanted(&rejection.tenant)));
-    let refused = refused.into_iter().map(|rejection| Refused {
+pub(super) fn describe_rejection(rejection: &Rejection) -> Refused {
+    Refused {
         tenant: rejection.tenant.to_string(),
         source: rejection.source.to_string(),
         reason: rejection.kind.label().into(),
         detail: rejection.kind.to_string(),
         waits_for: rejection.kind.waits_for(),
-    });
-    let clusters = table.clusters.values().filter(|cluster| is_wanted(&cluster.route.tenant));
-    let clusters = clusters.map(describe_cluster).collect();
-    let suspended =
-        table.suspended_tenants.iter().filter(|name| is_wanted(name)).cloned().collect();
-    Routes { routes: routes.collect(), refused: refused.collect(), clusters, suspended }
+    }
 }
 
-fn describe_cluster(cluster: &routing::Cluster) -> Cluster {
+pub(super) fn describe_cluster(cluster: &routing::Cluster) -> Cluster {
     let node = |node: &routing::ClusterNode| Node {
         host_id: node.host_id.to_string(),
         address: node.endpoints.first().map(|endpoint| endpoint.address),
@@ -167,7 +191,7 @@ fn describe_cluster(cluster: &routing::Cluster) -> Cluster {
 }
 
 /// `open` counts the route's connections to each backend.
-fn describe(
+pub(super) fn describe(
     route: &routing::Route,
     table: &Table,
     open: Option<&HashMap<SocketAddr, usize>>,
@@ -210,20 +234,14 @@ fn describe(
         connections: open.map_or(0, |open| open.values().sum()),
         backends: backends.chain(unresolved).collect(),
         source_lists: table.source_lists(spec).map(describe_source_list).collect(),
+        digest: Some(route.digest.number()),
     }
 }
 
 fn describe_source_list(list: &routing::SourceList) -> SourceList {
-    let (kind, networks) = match list {
-        routing::SourceList::Allow(networks) => ("allow", Some(networks)),
-        routing::SourceList::Deny(networks) => ("deny", Some(networks)),
-        routing::SourceList::AllowNew(networks) => ("allow_new", Some(networks)),
-        routing::SourceList::DenyNew(networks) => ("deny_new", Some(networks)),
-        routing::SourceList::Unreadable => ("unreadable", None),
-    };
-    let all = || networks.into_iter().flat_map(Networks::iter);
+    let all = || list.networks().into_iter().flat_map(Networks::iter);
     SourceList {
-        kind: kind.into(),
+        kind: list.label().into(),
         networks: all().take(MAX_SHOWN_NETWORKS).map(ToString::to_string).collect(),
         more: all().count().saturating_sub(MAX_SHOWN_NETWORKS),
     }
@@ -238,14 +256,17 @@ pub(super) fn unbound(admin: &Admin, table: &Table) -> impl Iterator<Item = Reje
 }
 
 /// By tenant, and then oldest first.
-pub(super) fn connections(admin: &Admin, scope: &Scope) -> Vec<Connection> {
-    let is_wanted = |connection: &proxy::Connection| {
-        let client = connection.client().ip();
-        connection.route().is_some_and(|route| scope.contains(Some(&route.spec.tenant), client))
-    };
-    admin.registry.find_sources(is_wanted);
-    let wanted = admin.registry.snapshot().into_iter().filter(|connection| is_wanted(connection));
-    let relaying = wanted.filter_map(|connection| {
+pub(super) fn connections(admin: &Admin, filter: &Filter) -> Vec<Connection> {
+    let mut wanted = admin.registry.snapshot();
+    wanted.retain(|connection| filter.matches(connection));
+    let timings = Registry::measure(&wanted);
+    let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+    let relaying = wanted.iter().filter_map(|connection| {
+        let timings = timings.get(&connection.id);
+        // It may have ended, or gone to a successor, while the workers were asked.
+        if timings.is_none() && admin.registry.get(connection.id).is_none() {
+            return None;
+        }
         let (route, backend) = connection.link()?;
         Some(Connection {
             tenant: route.spec.tenant.to_string(),
@@ -260,6 +281,9 @@ pub(super) fn connections(admin: &Admin, scope: &Scope) -> Vec<Connection> {
             started: Some(connection.audit_id.started().to_string()),
             longest_wait_seconds: Some(connection.longest_wait.get().as_secs_f64()),
             source: connection.source(),
+            idle_seconds: seconds(timings.and_then(|it| it.idle)),
+            client_rtt_seconds: seconds(timings.and_then(|it| it.client_round_trip)),
+            backend_rtt_seconds: seconds(timings.and_then(|it| it.backend_round_trip)),
         })
     });
     let mut listed: Vec<_> = relaying.collect();

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::{Admin, Reply, json};
 use crate::drain::{Cause, Phase};
 use crate::proxy::{Proxy, ProxyStats};
-use crate::routing::{ClusterState, RejectionKind, Table};
+use crate::routing::{ClusterState, LoginExpiries, RejectionKind, Table};
 use crate::telemetry::exposition::{Exposition, Labels};
 use crate::telemetry::figures::{Counts, FiguresReader, Subject, SubjectKind};
 use crate::telemetry::logging::LogFigures;
@@ -237,6 +237,8 @@ fn backends(out: &mut Exposition, admin: &Admin, totals: &Totals, table: &Table)
 
 fn table_contents(out: &mut Exposition, admin: &Admin, counted: &Metrics, table: &Table) {
     out.gauge("routes", "Routes in the table.", only(table.routes().count() as f64));
+    let digest = table.built.map(|_| (vec![], table.digest.number() as f64));
+    out.gauge("routes_digest", "The same on replicas that have the same routes.", digest);
     let age = table.built.map(|built| (vec![], built.elapsed().as_secs_f64()));
     out.gauge("table_age_seconds", "Time since the table was last swapped.", age);
     out.counter("table_swaps_total", "Tables published.", total(&counted.table_swaps));
@@ -299,10 +301,18 @@ fn clusters(out: &mut Exposition, counted: &Metrics, table: &Table) {
     });
     out.gauge("cluster_nodes", "A cluster's nodes, by whether they answer.", nodes);
 
-    let expiries = each().filter_map(|(labels, cluster)| {
-        let expires = cluster.metadata.as_ref()?.expires;
-        Some((labels, expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()))
+    let timestamp =
+        |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    let expiries = each().flat_map(|(labels, cluster)| {
+        let LoginExpiries { client, ca } = cluster.login_expiries;
+        [("client", client), ("ca", ca)].into_iter().filter_map(move |(which, expires)| {
+            Some((with(&labels, "certificate", which), timestamp(expires?)))
+        })
     });
+    let help = "When a certificate of a cluster's login expires.";
+    out.gauge("login_certificate_expiry_timestamp_seconds", help, expiries);
+    let expiries =
+        each().filter_map(|(labels, it)| Some((labels, timestamp(it.metadata.as_ref()?.expires))));
     let help = "When a cluster's /metadata certificate expires.";
     out.gauge("metadata_certificate_expiry_timestamp_seconds", help, expiries);
     let calls = MetadataOutcome::ALL

@@ -4,6 +4,8 @@ mod answer_queue;
 mod body;
 mod callers;
 pub(crate) mod client;
+pub(crate) mod explain;
+mod filter;
 mod health;
 mod http;
 pub(crate) mod json;
@@ -27,8 +29,11 @@ use crate::proxy::{FdReserve, Listeners, Proxy, Registry};
 use crate::routing::{LiveTable, SharedState, canonical_network};
 use crate::tasks::Tasks;
 use crate::telemetry::metrics::Metrics;
+use crate::telemetry::text::escaped_json;
 use crate::usage::Usage;
 use body::Body;
+use explain::Question;
+use filter::Filter;
 pub(crate) use listeners::AdminListeners;
 
 /// Large answers are made off the main thread, one at a time.
@@ -90,27 +95,44 @@ impl Admin {
         if !call.is_local {
             return Reply::text(StatusCode::FORBIDDEN, "for loopback callers only");
         }
-        let Parameters { scope, delay, window } = match Parameters::parse(&call.query) {
-            Ok(parameters) => parameters,
-            Err(error) => return Reply::text(StatusCode::BAD_REQUEST, error),
-        };
-        match (&*call.path, call.method) {
+        let answer = self.answer_local(call).await;
+        answer.unwrap_or_else(|error| Reply::text(StatusCode::BAD_REQUEST, error))
+    }
+
+    /// Fails if the query is bad.
+    async fn answer_local(self: Arc<Self>, call: Call) -> Result<Reply, String> {
+        let is_read = matches!(call.method, Method::GET | Method::HEAD);
+        // These have parameters of their own, which a drain would ignore and so must refuse.
+        match &*call.path {
+            "/routes/explain" if is_read => {
+                let question = Question::parse(&call.query)?;
+                let explain = move |admin: &Self| Reply::json(&explain::explain(admin, &question));
+                return Ok(self.render(explain).await);
+            }
+            "/connections" if is_read => {
+                let filter = Filter::parse(&call.query)?;
+                let list = move |admin: &Self| Reply::json(&json::connections(admin, &filter));
+                return Ok(self.render(list).await);
+            }
+            _ => {}
+        }
+        let Parameters { scope, delay, window } = Parameters::parse(&call.query)?;
+        Ok(match (&*call.path, call.method) {
             ("/routes", _) if is_read => {
                 self.render(move |admin| Reply::json(&json::routes(admin, scope.tenant.as_deref())))
                     .await
-            }
-            ("/connections", _) if is_read => {
-                self.render(move |admin| Reply::json(&json::connections(admin, &scope))).await
             }
             ("/drain/plan", _) if is_read => self.plan_drain(scope, window).await,
             ("/drain", _) if is_read => Reply::json(&self.drains.progress()),
             ("/drain", Method::POST) => self.begin_drain(scope, delay, window),
             ("/drain", Method::DELETE) => self.cancel_drain(&scope),
-            ("/drainz" | "/metrics" | "/routes" | "/connections" | "/drain" | "/drain/plan", _) => {
-                Reply::text(StatusCode::METHOD_NOT_ALLOWED, "method not allowed")
-            }
+            (
+                "/drainz" | "/metrics" | "/routes" | "/routes/explain" | "/connections" | "/drain"
+                | "/drain/plan",
+                _,
+            ) => Reply::text(StatusCode::METHOD_NOT_ALLOWED, "method not allowed"),
             _ => Reply::text(StatusCode::NOT_FOUND, "not found"),
-        }
+        })
     }
 
     fn why_unhealthy(&self) -> Option<String> {
@@ -179,6 +201,19 @@ impl Admin {
     }
 }
 
+/// JSON is read in terminals too, and its strings hold what tenants wrote.
+struct Escaping;
+
+impl serde_json::ser::Formatter for Escaping {
+    fn write_string_fragment<W: ?Sized + Write>(
+        &mut self,
+        writer: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        writer.write_all(escaped_json(text).as_bytes())
+    }
+}
+
 impl Parameters {
     /// A misspelt `tenant` or `client` must not turn into a drain of everyone.
     fn parse(query: &str) -> Result<Self, String> {
@@ -215,7 +250,9 @@ impl Reply {
     }
 
     fn json(value: &impl Serialize) -> Self {
-        Self::large("application/json", |writer| Ok(serde_json::to_writer(writer, value)?))
+        Self::large("application/json", |writer| {
+            Ok(value.serialize(&mut serde_json::Serializer::with_formatter(writer, Escaping))?)
+        })
     }
 
     fn large(

@@ -10,6 +10,7 @@ use super::{Target, counted, say};
 use crate::config::{Cidr, DurationValue};
 use crate::drain::{Cause, Phase, PlannedTurn, Progress, Scope};
 use crate::routing::canonical_network;
+use crate::telemetry::text::escaped;
 
 /// Often enough to look live, and to see a finished drain while it is still listed.
 const POLL_PERIOD: Duration = Duration::from_millis(500);
@@ -56,8 +57,8 @@ impl Drain {
         }
 
         let progress = self.progress("POST").await?;
-        let tenant =
-            self.tenant.as_ref().map(|name| format!(" --tenant {name}")).unwrap_or_default();
+        let tenant = self.tenant.as_ref().map(|name| format!(" --tenant {}", escaped(name)));
+        let tenant = tenant.unwrap_or_default();
         let client = self.scope().client.map(|it| format!(" --client {it}")).unwrap_or_default();
         say(format!(
             "draining; it goes on without this command, until `messina drain{tenant}{client} --cancel`"

@@ -1,21 +1,26 @@
 //! The command line.
 
 mod bundle;
+mod check;
 mod columns;
+mod connections;
 mod drain;
+mod explain;
 mod files;
-mod inspect;
 mod probe;
+mod routes;
+mod tables;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::admin::client::Client;
-use crate::config::{Config, DEFAULT_ADMIN, Options};
+use crate::config::{DEFAULT_ADMIN, Options};
 use crate::telemetry::logging::write_to_stderr;
+use crate::telemetry::text::{escaped, shortened};
 use crate::{controller, guard, server};
 pub(crate) use bundle::SecureConnectBundle;
 
@@ -45,22 +50,24 @@ enum Command {
   messina run --kubernetes --ingress-class haproxy")]
     Run(Box<Options>),
 
-    /// Say whether `run` would accept a configuration
+    /// Say whether `run` would accept a configuration, and warn of likely mistakes in it
     #[command(after_help = "Examples:
   messina check --config messina.yaml")]
     Check(Box<Options>),
 
-    /// Show a running proxy's routes, backends and refused objects
+    /// Show a running proxy's routes, backends and refused objects, or explain one name
     #[command(after_help = "Examples:
   messina routes
+  messina routes cql.shop.example.com --client 198.51.100.7
   messina routes --tenant shop --json")]
-    Routes(inspect::Listing),
+    Routes(routes::Routes),
 
-    /// List a running proxy's connections, by tenant
+    /// List a running proxy's connections, with their idle and round-trip times
     #[command(after_help = "Examples:
   messina connections
-  messina connections --tenant shop --json")]
-    Connections(inspect::Listing),
+  messina connections --name cql.shop.example.com --client 198.51.100.0/24
+  messina connections --tenant shop --backend 192.0.2.11:9142 --json")]
+    Connections(connections::Connections),
 
     /// Close a running proxy's connections at a pace that drivers ride through
     #[command(after_help = "Examples:
@@ -134,7 +141,7 @@ pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
-            write_to_stderr(move || drop(error.print()));
+            print_to_stderr(&error.to_string());
             return ExitCode::from(USAGE_ERROR);
         }
         Err(help_or_version) => help_or_version.exit(),
@@ -153,9 +160,9 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run(flags) => server::run(*flags),
-        Command::Check(flags) => check(&flags),
-        Command::Routes(listing) => block_on(listing.routes()),
-        Command::Connections(listing) => block_on(listing.connections()),
+        Command::Check(flags) => check::run(&flags),
+        Command::Routes(routes) => block_on(routes.run()),
+        Command::Connections(connections) => block_on(connections.run()),
         Command::Drain(drain) => block_on(drain.run()),
         Command::Bundle(bundle) => bundle.run(),
         Command::Probe(probe) => block_on(probe.run()),
@@ -171,18 +178,6 @@ fn execute(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "messina", &mut script);
             say(String::from_utf8(script)?)
         }
-    }
-}
-
-fn check(flags: &Options) -> Result<()> {
-    ensure!(flags.config.is_some(), "give the file to check with --config");
-    let config = Config::load(flags)?.reloadable;
-    let faults: Vec<_> = config.clusters.iter().flat_map(|it| it.login_faults()).collect();
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
-    let routes = counted(config.routes.len(), "route");
-    match config.clusters.len() {
-        0 => say(format!("ok: {routes}")),
-        clusters => say(format!("ok: {routes}, {}", counted(clusters, "cluster"))),
     }
 }
 
@@ -206,7 +201,14 @@ fn say(text: impl AsRef<str>) -> Result<()> {
 }
 
 fn print_error(message: String) {
-    write_to_stderr(move || drop(writeln!(io::stderr(), "messina: {message}")));
+    print_to_stderr(&format!("messina: {message}"));
+}
+
+/// An error may quote what the user gave, which can be long or hold anything.
+fn print_to_stderr(text: &str) {
+    let lines = text.lines().map(|line| shortened(escaped(line).into_owned()) + "\n");
+    let text: String = lines.collect();
+    write_to_stderr(move || drop(io::stderr().write_all(text.as_bytes())));
 }
 
 /// As in "1 route" and "2 routes".

@@ -10,9 +10,8 @@ use super::options::Options;
 use super::read::{MAX_CONFIG_BYTES, read_file};
 use super::routes::{self, StaticRoute};
 use super::yaml_limits;
-
-/// An error quotes the bad value, which may be megabytes long. This much of each end is kept.
-const QUOTED_BYTES: usize = 500;
+use crate::routing::spelling;
+use crate::telemetry::text::{is_hidden, shortened};
 
 #[derive(Default)]
 pub(super) struct File {
@@ -90,15 +89,25 @@ fn explained(cause: &str, line: Option<u64>, text: &str) -> String {
         "expected sequence start" => "expected a list, such as [a, b]",
         other => other,
     };
-    let is_unusual_space = |character: &char| character.is_whitespace() && !character.is_ascii();
-    for (number, line) in (1..).zip(text.lines()) {
+    let is_unusual = |character: &char| !character.is_ascii() && is_hidden(*character);
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         let before_comment = line.split('#').next().unwrap_or(line);
-        if let Some(space) = before_comment.chars().find(is_unusual_space) {
-            let code = u32::from(space);
-            return format!("{cause} (line {number} has U+{code:04X}, which is not a plain space)");
+        if let Some(character) = before_comment.chars().find(is_unusual) {
+            let code = u32::from(character);
+            let what =
+                if character.is_whitespace() { "is not a plain space" } else { "is invisible" };
+            return format!("{cause} (line {number} has U+{code:04X}, which {what})");
         }
     }
-    cause.into()
+    with_nearest_key(cause).unwrap_or_else(|| cause.into())
+}
+
+/// The parser lists every key that it knows, which at the top level are some fifty.
+fn with_nearest_key(cause: &str) -> Option<String> {
+    let (key, known) = cause.strip_prefix("unknown field `")?.split_once("`, expected ")?;
+    let known = known.trim_start_matches("one of ").split(|it: char| !it.is_alphanumeric());
+    let meant = spelling::nearest(&key.replace(['-', '_'], ""), known)?;
+    Some(format!("unknown field `{key}`; did you mean `{meant}`?"))
 }
 
 /// YAML reads the braces as a map, at the start of a value and anywhere between `[` and `]`.
@@ -107,15 +116,6 @@ fn has_unquoted_template(line: &str) -> bool {
         let is_quoted = before.matches(['"', '\'']).count() % 2 == 1;
         !is_quoted && !before.contains('#') && (before.ends_with(' ') || before.contains('['))
     })
-}
-
-fn shortened(mut cause: String) -> String {
-    if cause.len() > 2 * QUOTED_BYTES {
-        let start = cause.floor_char_boundary(QUOTED_BYTES);
-        let end = cause.ceil_char_boundary(cause.len() - QUOTED_BYTES);
-        cause.replace_range(start..end, "...");
-    }
-    cause
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -318,10 +318,17 @@ fn own_ports(
     let mut owners = BTreeMap::new();
     for (tenant, entry) in tenants {
         let Some(port) = entry.own_port else { continue };
+        let tenant_shown = format!("{tenant:.300}");
         let is_listener = listen.iter().any(|address| address.port() == port);
-        ensure!(is_listener, "ownPort of tenant {tenant:?}: no --listen address has port {port}");
+        ensure!(
+            is_listener,
+            "ownPort of tenant {tenant_shown:?}: no --listen address has port {port}"
+        );
         let other = owners.insert(port, tenant.as_str().into());
-        ensure!(other.is_none(), "ownPort of tenant {tenant:?}: another tenant has port {port}");
+        ensure!(
+            other.is_none(),
+            "ownPort of tenant {tenant_shown:?}: another tenant has port {port}"
+        );
     }
     Ok(owners)
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use clap::{Arg, Args};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
 
@@ -269,6 +269,7 @@ pub(crate) struct Options {
     pub(super) max_tenant_bandwidth: Option<Text<BandwidthValue>>,
 
     #[arg(skip)]
+    #[serde(deserialize_with = "tenants")]
     pub(super) tenants: BTreeMap<String, TenantEntry>,
 
     /// Open connections from each client address [default: unlimited]
@@ -306,11 +307,11 @@ pub(crate) struct Options {
     #[arg(long, env = "MESSINA_LOG_FORMAT", value_name = "FORMAT", help_heading = OUTPUT)]
     pub(super) log_format: Option<LogFormat>,
 
-    /// off, error, warn or info [default: info]
+    /// off, error, warn, info, or debug for each decision about a connection [default: info]
     #[arg(long, env = "MESSINA_LOG_LEVEL", value_name = "LEVEL", help_heading = OUTPUT)]
     pub(super) log_level: Option<Text<LevelFilter>>,
 
-    /// Log a line as each connection ends
+    /// Log a line as each connection opens, and one as it ends
     #[arg(long, env = "MESSINA_LOG_CONNECTIONS", value_name = SWITCH, help_heading = OUTPUT)]
     pub(super) log_connections: Option<bool>,
 
@@ -332,6 +333,7 @@ pub(super) struct TenantEntry {
     #[serde(deserialize_with = "count")]
     pub(super) max_rate: Option<NonZeroU32>,
     pub(super) max_bandwidth: Option<Text<BandwidthValue>>,
+    #[serde(deserialize_with = "count")]
     pub(super) own_port: Option<u16>,
     #[serde(deserialize_with = "switch")]
     pub(super) suspended: bool,
@@ -339,6 +341,19 @@ pub(super) struct TenantEntry {
     pub(super) allow_sources: Option<Networks>,
     #[serde(deserialize_with = "source_lists::networks")]
     pub(super) deny_sources: Option<Networks>,
+}
+
+/// A route's tenant is read without stray spaces, so these names must be too, or they match none.
+fn tenants<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, TenantEntry>, D::Error> {
+    let mut tenants = BTreeMap::new();
+    for (name, entry) in BTreeMap::<String, TenantEntry>::deserialize(deserializer)? {
+        if tenants.insert(name.trim().to_owned(), entry).is_some() {
+            return Err(de::Error::custom(format!("duplicate tenant {:?}", name.trim())));
+        }
+    }
+    Ok(tenants)
 }
 
 /// `--name` means true, and `--name=false` overrides the environment and the file.

@@ -2,6 +2,7 @@
 
 mod address_policy;
 mod builder;
+mod change_log;
 mod clusters;
 mod configured;
 mod dns;
@@ -9,6 +10,7 @@ mod holders;
 mod kubernetes;
 mod learnt;
 mod ownership;
+mod preview;
 mod publisher;
 mod reload;
 mod unclaimed_lists;
@@ -28,6 +30,7 @@ pub(crate) use clusters::{LearntCluster, LearntNodes};
 pub(crate) use dns::BackendNames;
 pub(crate) use holders::HeldId;
 pub(crate) use learnt::{Learnt, LearntState};
+pub(crate) use preview::preview;
 use publisher::Publisher;
 
 pub(crate) struct Discovery {

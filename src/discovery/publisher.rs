@@ -11,13 +11,14 @@ use tokio::sync::{Notify, mpsc, watch};
 use super::Discovery;
 use super::address_policy::AddressPolicy;
 use super::builder::{Builder, Sources};
+use super::change_log::ChangeLog;
 use super::clusters::Followers;
 use super::configured::Configured;
 use super::dns::{BackendNames, Resolver};
 use super::kubernetes::{MassRemoval, SharedStore, Translated};
 use super::learnt::{Inherited, LearntState};
 use crate::config::{ReloadableConfig, StartupConfig};
-use crate::routing::{Rejection, Table};
+use crate::routing::{Rejection, Table, TenantLimits};
 
 /// How soon a new address of this machine's own is noticed.
 const INTERFACE_REFRESH: Duration = Duration::from_secs(30);
@@ -40,6 +41,7 @@ pub(super) struct Publisher {
     resolver: Resolver,
     store: Option<SharedStore>,
     builder: Builder,
+    change_log: ChangeLog,
     inherited: mpsc::Receiver<Inherited>,
     interfaces: BTreeSet<IpAddr>,
     /// Something has changed that the published table does not yet show.
@@ -63,6 +65,7 @@ impl Publisher {
         let clusters = Followers::new(&startup, discovery.asks_clusters, changed.clone());
         let publisher = Self {
             builder: Builder::new(clusters, learnt.holders.clone()),
+            change_log: ChangeLog::default(),
             discovery,
             startup,
             reloadable,
@@ -163,10 +166,12 @@ impl Publisher {
             let previous = table.load();
             let next = self.builder.build(sources, &previous, shared_state);
             log_changes(&previous, &next);
+            self.change_log.record(&previous, &next, Instant::now());
             table.publish(next);
             self.resolver.mark_published();
             metrics.table_swaps.add(1);
         }
+        self.change_log.summarise(Instant::now());
         // This comes second, so that doubt ends only once the table shows what was missed.
         table.set_in_doubt(store.is_some_and(|store| store.is_in_doubt()));
     }
@@ -179,11 +184,15 @@ fn log_changes(previous: &Table, next: &Table) {
     if previous.tenant_source_lists != next.tenant_source_lists {
         log_unused_source_lists(next);
     }
+    if previous.limits.tenants != next.limits.tenants {
+        log_unused_limits(next);
+    }
     log_suspensions(previous, next);
     let rebuilt = || next.rebuilt_tenants.iter();
-    let known: HashSet<_> = rebuilt().flat_map(|tenant| previous.rejections_of(tenant)).collect();
+    let known = rebuilt().flat_map(|tenant| previous.rejections_of(tenant));
+    let known: HashSet<_> = known.map(|it| (&it.tenant, &it.source, &it.kind)).collect();
     let new = rebuilt().flat_map(|tenant| next.rejections_of(tenant));
-    let new = new.filter(|rejection| !known.contains(rejection));
+    let new = new.filter(|it| !known.contains(&(&it.tenant, &it.source, &it.kind)));
     for Rejection { source, kind, .. } in fair_sample(new) {
         tracing::warn!(
             source = source.to_string(),
@@ -228,6 +237,16 @@ fn log_suspensions(previous: &Table, next: &Table) {
     }
 }
 
+/// A limit under a misspelt tenant leaves the real one with the default.
+fn log_unused_limits(table: &Table) {
+    let has_limits = |name: &str| table.limits.tenants[name] != TenantLimits::default();
+    let unused = table.unused_tenants().filter(|unused| has_limits(unused.name));
+    for unused in unused.take(MAX_LOGGED_REJECTIONS) {
+        let tenant = format!("{:.300}", unused.name);
+        tracing::warn!(tenant, nearest = unused.nearest, "a tenant has limits, and no route yet");
+    }
+}
+
 /// A list under a misspelt tenant leaves the real one open.
 fn log_unused_source_lists(table: &Table) {
     let unused = table.tenant_source_lists.keys().filter(|name| table.routes_of(name).is_empty());
@@ -236,7 +255,7 @@ fn log_unused_source_lists(table: &Table) {
     }
 }
 
-fn interfaces() -> std::io::Result<BTreeSet<IpAddr>> {
+pub(super) fn interfaces() -> std::io::Result<BTreeSet<IpAddr>> {
     Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
 }
 
@@ -251,6 +270,8 @@ mod tests {
             tenant: tenant.to_string().into(),
             source: "test".into(),
             kind: RejectionKind::DefaultBackend,
+            keys: [].into(),
+            precedence: None,
         };
         let all: Vec<_> = (0..100).flat_map(|tenant| [tenant; 50]).chain([100]).map(of).collect();
         let logged: Vec<_> = fair_sample(all.iter()).collect();

@@ -164,6 +164,9 @@ pub(crate) struct SendState {
     pub(crate) unanswered_tries: u32,
     pub(crate) since_last_ack: Duration,
     pub(crate) since_last_send: Duration,
+    pub(crate) since_last_receive: Duration,
+    /// The kernel's smoothed estimate. It is zero once the connection has ended.
+    pub(crate) round_trip: Duration,
     /// Segments sent again in the whole life of the connection, less those that the peer had already.
     /// A peer that is merely slow to acknowledge draws some of those.
     pub(crate) retransmissions: u32,
@@ -186,6 +189,8 @@ impl SendState {
             unanswered_tries: u32::from(info.tcpi_retransmits) + u32::from(info.tcpi_probes),
             since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
             since_last_send: Duration::from_millis(info.tcpi_last_data_sent.into()),
+            since_last_receive: Duration::from_millis(info.tcpi_last_data_recv.into()),
+            round_trip: Duration::from_micros(info.tcpi_rtt.into()),
         }
     }
 

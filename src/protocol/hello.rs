@@ -1,7 +1,9 @@
 //! Finds the server name in a TLS ClientHello.
 
-use rustls::PeerIncompatible;
 use rustls::server::Acceptor;
+use rustls::{PeerIncompatible, PeerMisbehaved};
+
+use super::extensions;
 
 const RECORD_HEADER: usize = 5;
 const MAX_RECORD: usize = 16 * 1024;
@@ -106,6 +108,10 @@ pub enum HelloError {
     Obsolete,
     #[error("the ClientHello has no server name; send SNI from the driver, or use a port route")]
     NoName,
+    #[error("the server name is an IP address; give the driver a name, or use a port route")]
+    AddressAsName,
+    #[error("the server name is not a valid host name; leave out any port, scheme or space")]
+    InvalidName,
     #[error("malformed ClientHello: {0}")]
     Malformed(String),
 }
@@ -126,7 +132,7 @@ fn server_name(message: &[u8]) -> Result<ServerName, HelloError> {
             Ok(None) => {}
             Ok(Some(accepted)) => {
                 let hello = accepted.client_hello();
-                let name = hello.server_name().ok_or(HelloError::NoName)?;
+                let name = hello.server_name().ok_or_else(|| no_name(message))?;
                 return Ok(name.strip_suffix('.').unwrap_or(name).into());
             }
             Err((error, _alert)) => return Err(from_rustls(error)),
@@ -135,10 +141,18 @@ fn server_name(message: &[u8]) -> Result<ServerName, HelloError> {
     Err(malformed("it ends early"))
 }
 
+/// rustls takes an IP address for no name at all.
+fn no_name(message: &[u8]) -> HelloError {
+    extensions::server_name(message).map_or(HelloError::NoName, |_| HelloError::AddressAsName)
+}
+
 fn from_rustls(error: rustls::Error) -> HelloError {
     match error {
         rustls::Error::PeerIncompatible(PeerIncompatible::SignatureAlgorithmsExtensionRequired) => {
             HelloError::Obsolete
+        }
+        rustls::Error::PeerMisbehaved(PeerMisbehaved::ServerNameMustContainOneHostName) => {
+            HelloError::InvalidName
         }
         other => malformed(other),
     }
@@ -199,7 +213,8 @@ mod tests {
         assert_eq!(read(&[4, 0, 0, 0, 5, 0, 0, 0, 0]), Err(HelloError::PlainCql));
         assert_eq!(read(b"PROXY TCP4 "), Err(HelloError::ProxyHeader));
         assert_eq!(read(&Hello::nameless().bytes()), Err(HelloError::NoName));
-        assert_eq!(read(&Hello::new("192.0.2.1").bytes()), Err(HelloError::NoName));
+        assert_eq!(read(&Hello::new("192.0.2.1").bytes()), Err(HelloError::AddressAsName));
+        assert_eq!(read(&Hello::new("a.test:9142").bytes()), Err(HelloError::InvalidName));
         assert_eq!(read(&Hello::new("a.test").obsolete().bytes()), Err(HelloError::Obsolete));
         assert_eq!(read(&[22, 3, 1, 0, 0]), Err(malformed("an empty record")));
         let text = read(b"GET\n\x1b[2J").unwrap_err().to_string();

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::cql;
+use super::extensions::has_early_data;
 use super::hello::{HANDSHAKE_RECORD, HelloReader};
 
 /// Drivers' STARTUP frames are a few hundred bytes.
@@ -10,8 +11,6 @@ const MAX_CQL_OPENING: usize = 64 * 1024;
 
 const CQL_STARTUP: u8 = 1;
 const CQL_OPTIONS: u8 = 5;
-
-const EARLY_DATA_EXTENSION: u16 = 42;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Opening {
@@ -59,29 +58,6 @@ fn of_cql(received: &[u8]) -> Opening {
         Ordering::Equal => Opening::Repeatable,
         Ordering::Greater => Opening::Other,
     }
-}
-
-/// `None` if the message is malformed. rustls does not tell whether a hello has this extension.
-fn has_early_data(message: &[u8]) -> Option<bool> {
-    // The message's header, the version and the random.
-    let rest = message.get(4 + 2 + 32..)?;
-    let (_session_id, rest) = split_vector::<1>(rest)?;
-    let (_cipher_suites, rest) = split_vector::<2>(rest)?;
-    let (_compression_methods, rest) = split_vector::<1>(rest)?;
-    let (mut extensions, _) = split_vector::<2>(rest)?;
-    while let Some((kind, rest)) = extensions.split_first_chunk() {
-        if u16::from_be_bytes(*kind) == EARLY_DATA_EXTENSION {
-            return Some(true);
-        }
-        (_, extensions) = split_vector::<2>(rest)?;
-    }
-    Some(false)
-}
-
-/// Splits off the bytes that a length of `N` bytes announces.
-fn split_vector<const N: usize>(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (length, rest) = bytes.split_first_chunk::<N>()?;
-    rest.split_at_checked(length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))
 }
 
 #[cfg(test)]

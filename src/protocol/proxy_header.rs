@@ -9,7 +9,7 @@ const V2_SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 const SIGNATURES: [&[u8]; 2] = [V1_SIGNATURE, V2_SIGNATURE];
 
 /// The specification's limit for a version 1 line, with its CRLF.
-const MAX_V1_LENGTH: usize = 107;
+pub(super) const MAX_V1_LENGTH: usize = 107;
 
 /// The version and command byte of a balancer that speaks for itself.
 const V2_LOCAL: u8 = 0x20;

@@ -1,6 +1,6 @@
 //! The live connections, for the parts that list, drain or hand them over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use crate::telemetry::stats::{Counter, LongestTime, Outcome};
 const SNAPSHOT_BATCH: usize = 1024;
 
 /// How long a stuck worker, or a hand-over, may hold up a listing.
-const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Registry(Mutex<Entries>);
 
@@ -101,17 +101,17 @@ impl Registry {
         }
     }
 
-    /// Has the workers look up `Connection::source` of the relays that are wanted, and blocks until
-    /// they have. It takes a system call, so it is not done before someone asks.
-    pub(crate) fn find_sources(&self, is_wanted: impl Fn(&Connection) -> bool) {
-        let (waiter, all_dropped) = mpsc::channel();
-        for connection in self.snapshot() {
-            if connection.source().is_none() && is_wanted(&connection) {
-                connection.send(SessionCommand::FindSource(waiter.clone()));
-            }
+    /// Has the workers measure these relays and look up their `Connection::source`, and blocks until
+    /// they have. That takes system calls, so it is not done before someone asks.
+    pub(crate) fn measure(connections: &[Arc<Connection>]) -> HashMap<ConnectionId, Timings> {
+        let (sender, answers) = mpsc::channel();
+        for connection in connections {
+            connection.send(SessionCommand::Measure(sender.clone()));
         }
-        drop(waiter);
-        let _ = all_dropped.recv_timeout(SOURCE_TIMEOUT);
+        drop(sender);
+        let deadline = Instant::now() + MEASURE_TIMEOUT;
+        let next = || answers.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
+        std::iter::from_fn(next).collect()
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -174,8 +174,18 @@ pub(crate) enum SessionCommand {
     Abort(Outcome),
     /// Its route has gone to another tenant or cluster.
     FollowRoute,
-    /// Look up `Connection::source`, and then drop the sender.
-    FindSource(mpsc::Sender<()>),
+    /// Look up `Connection::source`, and then answer.
+    Measure(mpsc::Sender<(ConnectionId, Timings)>),
+}
+
+/// What the kernel knows of a relay. It stays with the sockets through a hand-over.
+#[derive(Clone, Copy)]
+pub(crate) struct Timings {
+    /// Since a byte last moved, either way. Keepalive probes don't count.
+    pub(crate) idle: Option<Duration>,
+    /// `None` for a side that has ended.
+    pub(crate) client_round_trip: Option<Duration>,
+    pub(crate) backend_round_trip: Option<Duration>,
 }
 
 /// Why a drain closes a connection.

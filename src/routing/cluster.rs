@@ -24,6 +24,15 @@ pub(crate) struct Cluster {
     /// The listener port on which no other tenant can contest its host ids.
     pub(crate) own_port: Option<u16>,
     pub(crate) metadata: Option<Arc<MetadataSettings>>,
+    pub(crate) login_expiries: LoginExpiries,
+}
+
+/// When the certificates expire with which we ask a cluster for its nodes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LoginExpiries {
+    pub(crate) client: Option<SystemTime>,
+    /// The last in the file, since an old CA often stays there beside its successor.
+    pub(crate) ca: Option<SystemTime>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -18,6 +18,12 @@ impl Host {
         self.0.starts_with('*')
     }
 
+    /// Whether it is this name, or a wildcard for it.
+    pub(crate) fn matches(&self, name: &str) -> bool {
+        let parent = name.split_once('.').map(|(_, parent)| parent);
+        self.as_str() == name || (self.is_wildcard() && self.parent() == parent)
+    }
+
     /// The name without its first label.
     pub(crate) fn parent(&self) -> Option<&str> {
         self.0.split_once('.').map(|(_, parent)| parent)

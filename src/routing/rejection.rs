@@ -11,11 +11,48 @@ pub(crate) struct Rejection {
     pub(crate) tenant: Arc<str>,
     pub(crate) source: Source,
     pub(crate) kind: RejectionKind,
+    /// The names and ports that it bears on: one route's, or all that its object asks for.
+    pub(crate) keys: Arc<[RouteKey]>,
+    /// Why it lost, if it is an object that lost to another.
+    pub(crate) precedence: Option<Precedence>,
+}
+
+/// The rule by which one of two claims to a name or a port has won.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
+pub(crate) enum Precedence {
+    #[error("flags come before the config file, and routes before what a cluster reports")]
+    Written,
+    #[error("flags and the config file come before Kubernetes objects")]
+    Static,
+    #[error("an Ingress with no ssl-passthrough annotation yields when one that has it asks too")]
+    Marked,
+    #[error("the older object wins")]
+    Older,
+    #[error("objects of the same age go in order of namespace, kind and name")]
+    Sorted,
 }
 
 impl Rejection {
     pub(crate) fn about(spec: &RouteSpec, kind: RejectionKind) -> Self {
-        Self { tenant: spec.tenant.clone(), source: spec.source.clone(), kind }
+        let (tenant, source) = (spec.tenant.clone(), spec.source.clone());
+        Self { tenant, source, kind, keys: [spec.key.clone()].into(), precedence: None }
+    }
+
+    /// Whether it bears on the clients that ask for this name or port.
+    pub(crate) fn is_about(&self, asked: &RouteKey) -> bool {
+        self.keys.iter().any(|key| match (key.host(), asked.host()) {
+            (Some(host), Some(name)) => host.matches(name.as_str()),
+            _ => key == asked,
+        })
+    }
+
+    /// Why it lost to `winner`, if it did.
+    pub(crate) fn precedence_of(&self, winner: &Source) -> Option<Precedence> {
+        match (self.kind.winner().filter(|it| *it == winner)?, &self.source) {
+            (Source::Local(_), Source::Local(_)) => Some(Precedence::Written),
+            (Source::Local(_), Source::Object(_)) => Some(Precedence::Static),
+            (Source::Object(_), _) => self.precedence,
+        }
     }
 
     /// A port route whose listener could not be bound.
@@ -45,6 +82,17 @@ pub(crate) enum RejectionKind {
     #[error("Service {service} has an invalid annotation")]
     InvalidService { service: Box<str> },
 
+    #[error("its class is {class:?}, so it is not served; did you mean {ours:?}?")]
+    MisspeltClass { class: String, ours: String },
+    #[error("it has no class, so it is not served; did you mean ingressClassName: {ours}?")]
+    NoClass { ours: String },
+    #[error("{annotation} is ignored; did you mean {meant}?")]
+    MisspeltAnnotation { annotation: String, meant: &'static str },
+    #[error("{annotation} is ignored on an Ingress; it belongs on a Service")]
+    OnlyForService { annotation: String },
+    #[error("{name} is ignored as a label; it belongs under annotations")]
+    LabelForAnnotation { name: &'static str },
+
     #[error("it has {annotation}: {value:?}")]
     NotPassthrough { annotation: String, value: String },
     #[error("it is taken to be for HTTP, since {sign} and it has no ssl-passthrough annotation")]
@@ -52,8 +100,11 @@ pub(crate) enum RejectionKind {
 
     #[error("{annotation}: {why}; no new client is admitted")]
     UnreadableList { annotation: String, why: String },
-    #[error("{annotation} may restrict access, and can't be enforced; no new client is admitted")]
-    UnenforcedRestriction { annotation: String },
+    #[error(
+        "{annotation} may restrict access, and can't be enforced; no new client is admitted{}",
+        .meant.map(|meant| format!("; did you mean {meant}?")).unwrap_or_default()
+    )]
+    UnenforcedRestriction { annotation: String, meant: Option<&'static str> },
     #[error(
         "Service {service} has a restriction that can't be enforced; no new client is admitted"
     )]
@@ -157,6 +208,11 @@ impl RejectionKind {
             | Self::RuleWithoutPort { .. }
             | Self::InvalidAddress { .. }
             | Self::InvalidService { .. } => Reason::Invalid,
+            Self::MisspeltClass { .. }
+            | Self::NoClass { .. }
+            | Self::MisspeltAnnotation { .. }
+            | Self::OnlyForService { .. }
+            | Self::LabelForAnnotation { .. } => Reason::Misspelt,
             Self::NotPassthrough { .. } | Self::ForHttp { .. } => Reason::NotPassthrough,
             Self::UnreadableList { .. }
             | Self::UnenforcedRestriction { .. }
@@ -192,6 +248,14 @@ impl RejectionKind {
             | Self::ClusterOverLimit { .. }
             | Self::ObjectOverLimit { .. }
             | Self::NamespaceOverLimit { .. } => Reason::OverLimit,
+        }
+    }
+
+    /// Who has the name or the port that was asked for.
+    pub(crate) fn winner(&self) -> Option<&Source> {
+        match self {
+            Self::KeyTaken { owner, .. } | Self::HostTaken { owner, .. } => Some(owner),
+            _ => None,
         }
     }
 
@@ -273,6 +337,7 @@ pub(crate) enum Reason {
     SharedAddress,
     PortUnavailable,
     OverLimit,
+    Misspelt,
 }
 
 impl Reason {
@@ -292,6 +357,7 @@ impl Reason {
             Self::SharedAddress => "shared_address",
             Self::PortUnavailable => "port_unavailable",
             Self::OverLimit => "over_limit",
+            Self::Misspelt => "misspelt",
         }
     }
 }

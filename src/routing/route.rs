@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Backend, Backends, Fault, Host, Source, SourceLists, Tenant};
+use super::{Backend, Backends, Digest, Fault, Host, Source, SourceLists, Tenant};
 use crate::telemetry::stats::{HealthStats, Stats};
 use crate::telemetry::zone::Zone;
 
@@ -42,6 +44,22 @@ impl fmt::Display for RouteKey {
             Self::Name(host, Some(port)) => write!(f, "{host}:{port}"),
             Self::Port(port) => write!(f, ":{port}"),
         }
+    }
+}
+
+/// Reads what `Display` writes, and a port with no colon.
+impl FromStr for RouteKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+        let key = match port.parse().map(NonZeroU16::get) {
+            Ok(port) if host.is_empty() => Ok(Self::Port(port)),
+            Ok(port) => host.parse().map(|host| Self::Name(host, Some(port))),
+            Err(_) => text.parse().map(|host| Self::Name(host, None)),
+        };
+        key.map_err(|error| error.to_string())
     }
 }
 
@@ -133,6 +151,7 @@ pub(crate) struct Route {
     /// Present with `--route-metrics`.
     pub(super) stats: Option<Arc<Stats>>,
     pub(crate) backends: Backends,
+    pub(crate) digest: Digest,
 }
 
 impl Route {

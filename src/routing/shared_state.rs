@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::limits::RateLimiter;
-use super::{Backend, Bandwidth, Endpoint, Limits, Retired, Route, RouteKey, RouteSpec};
+use super::{Backend, Bandwidth, Digest, Endpoint, Limits, Retired, Route, RouteKey, RouteSpec};
 use crate::telemetry::figures::{Figures, NewFigures, Subject, SubjectKind};
 use crate::telemetry::logging::Throttle;
 use crate::telemetry::stats::{HealthStats, Stats};
@@ -59,7 +59,8 @@ impl SharedState {
             routes.get_or_create((name.clone(), spec.key.clone()), create)
         });
         let backends = spec.endpoints.iter().map(|it| (it.role, self.backend(name, it))).collect();
-        let route = Arc::new(Route { backends, tenant, stats, spec });
+        let digest = Digest::of_route(&spec);
+        let route = Arc::new(Route { backends, tenant, stats, spec, digest });
         if route.spec.endpoints.len() > LARGE_ROUTE {
             self.large_routes.keep(Arc::clone(&route));
         }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net};
 
+use super::Digest;
+
 /// A client must pass every list. So one more list can keep a client out, and never let one in.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct SourceLists(Vec<SourceList>);
@@ -21,6 +23,26 @@ pub(crate) enum SourceList {
 }
 
 impl SourceList {
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Allow(_) => "allow",
+            Self::Deny(_) => "deny",
+            Self::AllowNew(_) => "allow_new",
+            Self::DenyNew(_) => "deny_new",
+            Self::Unreadable => "unreadable",
+        }
+    }
+
+    pub(crate) fn networks(&self) -> Option<&Networks> {
+        match self {
+            Self::Allow(networks)
+            | Self::Deny(networks)
+            | Self::AllowNew(networks)
+            | Self::DenyNew(networks) => Some(networks),
+            Self::Unreadable => None,
+        }
+    }
+
     pub(crate) fn for_new_clients(&self) -> Self {
         match self {
             Self::Allow(networks) => Self::AllowNew(networks.clone()),
@@ -110,12 +132,16 @@ impl FromIterator<SourceList> for SourceLists {
 
 /// In order and with no overlap, so that a list of any length is searched in a few steps.
 #[derive(Debug, Clone)]
-pub(crate) struct Networks(Arc<[IpNet]>);
+pub(crate) struct Networks {
+    sorted: Arc<[IpNet]>,
+    /// It is worked out once, for all the routes that share the list.
+    pub(super) digest: Digest,
+}
 
 /// Thousands of routes may share one long list, and a full rebuild compares them all.
 impl PartialEq for Networks {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+        Arc::ptr_eq(&self.sorted, &other.sorted) || self.sorted == other.sorted
     }
 }
 
@@ -126,17 +152,17 @@ impl Networks {
         let mut networks: Vec<_> = networks.into_iter().map(canonical_network).collect();
         networks.sort();
         networks.dedup_by(|later, earlier| earlier.contains(&*later));
-        Self(networks.into())
+        Self { digest: networks.iter().map(Digest::of_network).sum(), sorted: networks.into() }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &IpNet> {
-        self.0.iter()
+        self.sorted.iter()
     }
 
     fn contains(&self, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        let after = self.0.partition_point(|network| network.network() <= address);
-        self.0[..after].last().is_some_and(|network| network.contains(&address))
+        let after = self.sorted.partition_point(|network| network.network() <= address);
+        self.sorted[..after].last().is_some_and(|network| network.contains(&address))
     }
 }
 

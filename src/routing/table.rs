@@ -11,8 +11,8 @@ use foldhash::fast::RandomState;
 use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
 
 use super::{
-    Cluster, Host, Limits, Mistakes, Pins, Rejection, Route, RouteKey, RouteSpec, SharedState,
-    SourceList, SourceLists, TenantMistakes,
+    Cluster, Digest, Host, Limits, Mistakes, Pins, Rejection, Route, RouteKey, RouteSpec,
+    SharedState, SourceList, SourceLists, TenantMistakes,
 };
 
 type RouteMap<K> = HashTrieMapSync<K, Arc<Route>, RandomState>;
@@ -27,6 +27,8 @@ pub(crate) struct Table {
     tenants: RedBlackTreeMapSync<Arc<str>, TenantPart>,
     /// No other tenant's routes, rejections or mistakes differ from those in the table before.
     pub(crate) rebuilt_tenants: Arc<[Arc<str>]>,
+    /// The sum of its routes' digests.
+    pub(crate) digest: Digest,
     pub(crate) mistakes: Mistakes,
     /// Namespaces that deny us, or that have yet to catch up after a denial. Routes of theirs that
     /// are missing from the table may well exist, so their connections are left alone.
@@ -118,6 +120,23 @@ impl Table {
         })
     }
 
+    /// What `find` gives for a key. If that names no port, it is asked for each port in turn.
+    pub(crate) fn find_all(&self, key: &RouteKey) -> Vec<&Arc<Route>> {
+        // No route is for port 0, so it stands for the listeners that have none of their own.
+        let ports = match key.port() {
+            Some(port) => vec![port],
+            None => self.names.keys().map(|port| port.unwrap_or(0)).collect(),
+        };
+        let mut routes = Vec::<&Arc<Route>>::new();
+        for route in ports.into_iter().filter_map(|it| self.find(key.host().map(Host::as_str), it))
+        {
+            if !routes.iter().any(|known| Arc::ptr_eq(route, known)) {
+                routes.push(route);
+            }
+        }
+        routes
+    }
+
     pub(crate) fn is_suspended(&self, route: &RouteSpec) -> bool {
         self.suspended_tenants.contains(&*route.tenant)
     }
@@ -151,6 +170,10 @@ impl Table {
 
     pub(crate) fn routes_of(&self, tenant: &str) -> &[Arc<Route>] {
         self.tenants.get(tenant).map_or(&[], |part| &part.routes)
+    }
+
+    pub(super) fn tenants_with_routes(&self) -> impl Iterator<Item = &str> {
+        self.tenants.iter().filter(|(_, part)| !part.routes.is_empty()).map(|(name, _)| &**name)
     }
 
     /// Those that offer more than one backend.
@@ -207,6 +230,8 @@ impl Table {
         let TenantSpec { routes, clusters, rejections, mistakes } = spec;
         let routes: Box<[_]> =
             routes.into_iter().map(|it| self.set_route(it, shared_state)).collect();
+        self.digest -= self.routes_of(&tenant).iter().map(|route| route.digest).sum();
+        self.digest += routes.iter().map(|route| route.digest).sum();
         for cluster in clusters {
             self.clusters.insert_mut(cluster.route.key.clone(), cluster);
         }

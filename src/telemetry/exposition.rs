@@ -92,10 +92,14 @@ impl<'w> Exposition<'w> {
         });
     }
 
-    /// Adds the usual process figures.
+    /// Adds the usual process figures, under their standard names and again under ours.
     pub(crate) fn finish(mut self) -> io::Result<()> {
-        let process = ProcessCollector::new(std::process::id() as _, "messina");
-        self.write(&encode(&process.collect()));
+        let mut process = ProcessCollector::for_self().collect();
+        self.write(&encode(&process));
+        for family in &mut process {
+            family.set_name(format!("messina_{}", family.name()));
+        }
+        self.write(&encode(&process));
         self.outcome
     }
 

@@ -17,6 +17,7 @@ use tracing_subscriber::{Layer, fmt};
 
 use crate::telemetry::figures::{Figures, Visitor};
 use crate::telemetry::stats::Counter;
+use crate::telemetry::text::{escaped, escaped_json};
 
 /// About 1 MB of lines may wait for a slow reader; more are dropped and counted.
 const QUEUED_LINES: usize = 4096;
@@ -67,14 +68,14 @@ impl Log {
         thread::Builder::new().name("log".into()).spawn(move || {
             for entry in entries {
                 match entry {
-                    Entry::Line(line) => drop(io::stderr().write_all(&line)),
+                    Entry::Line(line) => drop(Stderr(format).write_all(&line)),
                     Entry::Flush(done) => drop(done.send(())),
                 }
             }
         })?;
 
         let lines = queue.clone();
-        let direct = io::stderr.with_filter(|event| event.target() == USAGE);
+        let direct = (move || Stderr(format)).with_filter(|event| event.target() == USAGE);
         let writer = direct.or_else(move || QueueWriter(lines.clone()));
         // A failed write would be reported on stderr, which panics if that fails too.
         let layer = fmt::layer().with_target(false).log_internal_errors(false).with_writer(writer);
@@ -98,6 +99,25 @@ impl Drop for Log {
         let (done, flushed) = sync_channel(1);
         let _ = self.0.try_send(Entry::Flush(done.clone()));
         let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+/// Takes a whole line in each write. Any field may hold what a tenant or a client wrote.
+struct Stderr(LogFormat);
+
+impl Write for Stderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
+        let text = match self.0 {
+            LogFormat::Text => escaped(&text),
+            LogFormat::Json => escaped_json(&text),
+        };
+        io::stderr().write_all((text + "\n").as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -6,4 +6,5 @@ pub(crate) mod logging;
 pub(crate) mod metrics;
 pub(crate) mod refusal_log;
 pub(crate) mod stats;
+pub(crate) mod text;
 pub(crate) mod zone;

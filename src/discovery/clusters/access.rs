@@ -11,7 +11,7 @@ use rustls::sign::SingleCertAndKey;
 
 use super::spec::{Credentials, LoginSpec, MetadataSpec, Secret};
 use crate::cql_client::{self, Client, Login};
-use crate::routing::{Host, MetadataSettings, RejectionKind, RouteSpec};
+use crate::routing::{Host, LoginExpiries, MetadataSettings, RejectionKind, RouteSpec};
 use crate::tls::{self, Authorities, Identity};
 
 /// With a question every 2 s, an informant that hangs loses its vote well within 10 s.
@@ -21,6 +21,8 @@ const ASK_TIMEOUT: Duration = Duration::from_secs(4);
 pub(super) struct Access {
     pub(super) client: Option<Arc<Client>>,
     pub(super) metadata: Option<Arc<MetadataSettings>>,
+    /// Those of the login that `client` has.
+    pub(super) login_expiries: LoginExpiries,
     pub(super) login_error: Option<String>,
     pub(super) metadata_error: Option<String>,
 }
@@ -52,7 +54,11 @@ impl Access {
     pub(super) fn set_login(&mut self, target: &Target, spec: Result<&LoginSpec, &String>) {
         let client =
             spec.map_err(String::clone).and_then(|spec| client(target, spec).map_err(line));
-        self.login_error = client.map(|client| self.client = Some(client.into())).err();
+        self.login_error = client.as_ref().err().cloned();
+        if let Ok((client, expiries)) = client {
+            self.client = Some(client.into());
+            self.login_expiries = expiries;
+        }
     }
 
     /// After an error, the last good certificate stays. A renewal seldom writes both files at once.
@@ -75,7 +81,7 @@ impl Access {
     }
 }
 
-fn client(target: &Target, spec: &LoginSpec) -> Result<Client> {
+fn client(target: &Target, spec: &LoginSpec) -> Result<(Client, LoginExpiries)> {
     let identity = match (&spec.cert, &spec.key) {
         (Some(cert), Some(key)) => Some(identity(cert, key)?),
         (None, None) => None,
@@ -94,8 +100,13 @@ fn client(target: &Target, spec: &LoginSpec) -> Result<Client> {
         credentials,
         allow_unverified_password: spec.allow_unverified_password,
     };
+    let authorities = login.ca.iter().flat_map(Authorities::certificates);
+    let expiries = LoginExpiries {
+        client: login.identity.as_ref().map(|identity| identity.certificate().not_after),
+        ca: authorities.map(|certificate| certificate.not_after).max(),
+    };
     // A node is dialled by its address, which its certificate seldom has. So any name will do.
-    Ok(Client::new(&login, target.domain.as_str(), ASK_TIMEOUT)?)
+    Ok((Client::new(&login, target.domain.as_str(), ASK_TIMEOUT)?, expiries))
 }
 
 /// Also returns why drivers will refuse the certificate, if they will.

@@ -219,6 +219,7 @@ impl Follower {
 
     pub(super) fn describe(&self, own_port: Option<u16>) -> Option<Cluster> {
         let View { state, error, nodes, datacenter, chosen_by, .. } = &self.view;
+        let access = self.shared.access.lock();
         Some(Cluster {
             route: self.routes.first()?.clone(),
             state: *state,
@@ -227,7 +228,8 @@ impl Follower {
             default_datacenter: datacenter.clone(),
             chosen_by: chosen_by.clone(),
             own_port,
-            metadata: self.shared.access.lock().as_ref().and_then(|access| access.metadata.clone()),
+            metadata: access.as_ref().and_then(|access| access.metadata.clone()),
+            login_expiries: access.as_ref().map(|access| access.login_expiries).unwrap_or_default(),
         })
     }
 

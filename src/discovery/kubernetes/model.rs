@@ -39,12 +39,21 @@ pub(super) struct RouteObject {
     /// What shows that in the Ingress itself.
     pub(super) http_sign: Option<Box<str>>,
     pub(super) rules: Box<[RouteRule]>,
+    /// The names that it was meant to ask for, and has no rule for.
+    pub(super) unserved_hosts: Box<[Host]>,
     pub(super) settings: RouteSettings,
     /// Every host of an Ingress that has lists, whether or not it has a rule that can be served.
     pub(super) restricted_hosts: Box<[RestrictedHost]>,
     pub(super) rejections: Box<[RejectionKind]>,
     /// Kept only for `--publish-service`.
     pub(super) status: Option<Box<Status>>,
+}
+
+impl RouteObject {
+    pub(super) fn keys(&self) -> Arc<[RouteKey]> {
+        let unserved = self.unserved_hosts.iter().map(|host| RouteKey::Name(host.clone(), None));
+        self.rules.iter().map(|rule| rule.key.clone()).chain(unserved).collect()
+    }
 }
 
 pub(super) struct RestrictedHost {

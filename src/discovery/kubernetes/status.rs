@@ -14,7 +14,7 @@ use crate::config::NamespacedName;
 use crate::kube_client::api::{Api, ApiError, Resource};
 use crate::kube_client::election::{Election, Leadership};
 use crate::kube_client::lease::LeaseClient;
-use crate::routing::{LiveTable, ObjectRef, Rejection};
+use crate::routing::{LiveTable, ObjectRef, RejectionKind, Source};
 
 /// Each follower reads the Lease once in this time. On 5,000 nodes that is some 100 calls a second.
 const LEASE_DURATION: Duration = Duration::from_secs(60);
@@ -38,10 +38,13 @@ pub(super) struct Writer {
     store: SharedStore,
     table: Arc<LiveTable>,
     /// When each rejection that has had an Event is due another.
-    next_event: HashMap<Rejection, Instant>,
+    next_event: HashMap<Subject, Instant>,
     planner: Planner,
     was_leader: Option<bool>,
 }
+
+/// What an Event is about. Several routes of one object may be refused in the same words.
+type Subject = (Source, RejectionKind);
 
 struct Write {
     method: Method,
@@ -115,10 +118,10 @@ impl Writer {
     async fn lead(&mut self, until: Instant) -> Result<(), ApiError> {
         let mut outcome = Ok(());
         while Instant::now() < until {
-            for (rejection, event) in self.events() {
+            for (subject, event) in self.events() {
                 let written = self.write(event).await?;
                 let pause = if written.is_ok() { REPEAT_EVENT } else { PAUSE_AFTER_ERROR };
-                self.next_event.insert(rejection, Instant::now() + pause);
+                self.next_event.insert(subject, Instant::now() + pause);
                 outcome = written.and(outcome);
             }
             match self.addresses().await {
@@ -201,28 +204,27 @@ impl Writer {
     /// An Event for each rejection that has had none lately. While the table is in doubt there are
     /// none, since an object that seems to be missing may not be. The same goes for a namespace
     /// that denies us.
-    fn events(&mut self) -> Vec<(Rejection, Write)> {
+    fn events(&mut self) -> Vec<(Subject, Write)> {
         if self.table.is_in_doubt() {
             return Vec::new();
         }
         let table = self.table.load();
         let now = Instant::now();
-        let mut due: HashSet<_> = table.rejections().collect();
-        self.next_event.retain(|rejection, at| due.contains(rejection) && now < *at);
-        due.retain(|rejection| !self.next_event.contains_key(rejection));
+        let mut due: HashSet<_> = table.rejections().map(|it| (it.source.clone(), it.kind.clone())).collect();
+        self.next_event.retain(|subject, at| due.contains(subject) && now < *at);
+        due.retain(|subject| !self.next_event.contains_key(subject));
         let is_denied = |object: &ObjectRef| table.forbidden_tenants.contains(&*object.namespace);
-        due.retain(|rejection| !rejection.source.object().is_some_and(is_denied));
+        due.retain(|(source, _)| !source.object().is_some_and(is_denied));
 
         let store = self.store.lock();
-        let with_event =
-            |rejection: &Rejection| Some((rejection.clone(), event(rejection, &store)?));
+        let with_event = |subject: Subject| event(&subject, &store).map(|event| (subject, event));
         due.into_iter().filter_map(with_event).take(MAX_WRITES_PER_ROUND).collect()
     }
 }
 
 /// `None` for a static route, and for an object that has gone.
-fn event(rejection: &Rejection, store: &Store) -> Option<Write> {
-    let object @ ObjectRef { kind, namespace, name } = rejection.source.object()?;
+fn event((source, rejection): &Subject, store: &Store) -> Option<Write> {
+    let object @ ObjectRef { kind, namespace, name } = source.object()?;
     let uid = &store.route_object(object)?.status.as_ref()?.uid;
     let group = resource(*kind).group;
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
@@ -238,7 +240,7 @@ fn event(rejection: &Rejection, store: &Store) -> Option<Write> {
         },
         "type": "Warning",
         "reason": "RouteRefused",
-        "message": format!("{}: {:.900}", rejection.kind.label(), rejection.kind.for_tenant()),
+        "message": format!("{}: {:.900}", rejection.label(), rejection.for_tenant()),
         "source": {"component": "messina"},
         "firstTimestamp": time,
         "lastTimestamp": time,

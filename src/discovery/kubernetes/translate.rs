@@ -11,10 +11,10 @@ use super::model::{
 use super::purpose;
 use super::requests::{self, Request, Wish};
 use crate::discovery::address_policy::AddressPolicy;
-use crate::discovery::ownership::{Claim, ClaimState, Mark};
+use crate::discovery::ownership::{Claim, ClaimState, Mark, precedence};
 use crate::routing::{
-    Host, Rejection, RejectionKind, Role, RouteKey, RouteKind, RouteSpec, Source, SourceList,
-    SourceLists, TenantMistakes,
+    Host, Precedence, Rejection, RejectionKind, Role, RouteKey, RouteKind, RouteSpec, Source,
+    SourceList, SourceLists, TenantMistakes,
 };
 
 /// These bound what one namespace can cost every replica. A cluster of 200 nodes on five domains
@@ -66,6 +66,8 @@ struct Translator<'a> {
     host_lists: HostLists<'a>,
     claims: Vec<Claim>,
     rejections: BTreeMap<&'a Source, Vec<RejectionKind>>,
+    /// Why each object that a neighbour has overruled lost its key.
+    overruled: HashMap<(&'a Source, &'a RouteKey), Precedence>,
     /// The objects that may have lost a route or a backend to a mistake.
     mistaken: HashSet<&'a Source>,
     /// Counted once for each route that uses them.
@@ -98,6 +100,7 @@ impl<'a> Translator<'a> {
             host_lists: HostLists::default(),
             claims: Vec::new(),
             rejections: BTreeMap::new(),
+            overruled: HashMap::new(),
             mistaken: HashSet::new(),
             endpoints_used: 0,
             clusters: 0,
@@ -188,6 +191,9 @@ impl<'a> Translator<'a> {
             return Err(RejectionKind::OutsidePortRange { port });
         }
         for overruled in &request.overruled {
+            let loser = (overruled.object.created, overruled.mark);
+            let rule_applied = precedence((request.created(), request.mark()), loser);
+            self.overruled.insert((&overruled.object.source, &rule.key), rule_applied);
             let owner = object.source.clone();
             self.reject(overruled.object, RejectionKind::KeyTaken { key: rule.key.clone(), owner });
         }
@@ -354,14 +360,21 @@ impl<'a> Translator<'a> {
     fn finish(mut self, objects: &Objects<'a>) -> Translation {
         let mistakes = (!self.mistaken.is_empty()).then(|| Arc::new(self.mistakes(objects)));
         let mut rejections = Vec::new();
-        for (source, mut kinds) in self.rejections {
+        for object in route_objects(objects) {
+            let Some(mut kinds) = self.rejections.remove(&object.source) else { continue };
+            let all_keys = object.keys();
             kinds.sort_by_cached_key(|kind| (kind.reason(), kind.to_string()));
             kinds.dedup();
-            rejections.extend(kinds.into_iter().map(|kind| Rejection {
-                tenant: self.namespace.clone(),
-                source: source.clone(),
-                kind,
-            }));
+            for kind in kinds {
+                let (keys, precedence) = match &kind {
+                    RejectionKind::KeyTaken { key, .. } => {
+                        ([key.clone()].into(), self.overruled.get(&(&object.source, key)).copied())
+                    }
+                    _ => (Arc::clone(&all_keys), None),
+                };
+                let (tenant, source) = (self.namespace.clone(), object.source.clone());
+                rejections.push(Rejection { tenant, source, kind, keys, precedence });
+            }
         }
         self.claims.shrink_to_fit();
         let unclaimed_lists = self.host_lists.unclaimed(&self.claims);

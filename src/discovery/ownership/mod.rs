@@ -12,6 +12,7 @@
 //! 7. Of two routes that are left with the same key, the first wins.
 
 mod host_ids;
+mod precedence;
 mod rivals;
 
 use std::collections::hash_map::Entry;
@@ -27,6 +28,7 @@ use super::kubernetes::ClusterRule;
 use crate::config::{DEFAULT_TENANT, ReloadableConfig};
 use crate::routing::{Host, Pins, Rejection, RejectionKind, Role, RouteKey, RouteKind, RouteSpec};
 use host_ids::{Contest, Request};
+pub(super) use precedence::precedence;
 pub(super) use rivals::{Interest, Rivals, Tenants};
 
 /// A route that a Kubernetes object asks for.
@@ -103,7 +105,7 @@ pub(super) fn assign(
     let pins = &*reloadable.pins;
     rank(&mut claims, |spec| pins.check(spec).is_ok());
     let mut allowed = Vec::with_capacity(claims.len());
-    for Claim { spec, .. } in claims {
+    for Claim { spec, .. } in claims.iter().copied() {
         match pins.check(spec) {
             Ok(()) => allowed.push(spec),
             Err(kind) => rejections.push(Rejection::about(spec, kind)),
@@ -148,6 +150,7 @@ pub(super) fn assign(
     rejections.extend(shared_addresses(&granted));
     let (unique, repeated) = first_of_each_key(granted);
     rejections.splice(..0, repeated);
+    precedence::record(rejections, &claims);
     unique
 }
 

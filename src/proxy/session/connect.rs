@@ -110,8 +110,10 @@ impl Connect {
         now: Instant,
     ) -> Relay {
         self.route.count(|stats| stats.dials.add(attempt.connected_after.unwrap_or_default()));
+        tracing::debug!(id = %guard.id(), backend = %attempt.backend.address, "relaying");
         guard.set_backend(attempt.backend, self.started, attempt.began);
         guard.find_source_for_log(&attempt.socket);
+        guard.log_opening();
         guard.count_bytes(Side::Backend, attempt.bytes.sent);
         Relay::new(self.client.socket, attempt.socket, attempt.bytes, now)
     }
@@ -158,10 +160,22 @@ impl Connect {
             return resume(oldest, guard, context).map(Some);
         };
         let failure = self.last_failure.take();
+        if let Some(Failure { backend, cause, .. }) = &failure {
+            tracing::debug!(id = %guard.id(), backend = %backend.address, cause, "attempt failed");
+        }
         if let Some(failure) = failure.filter(|it| it.outcome != Outcome::OutOfResources) {
             self.route.count_health(&failure.backend, |stats| stats.retries.add(1));
         }
         self.dials += 1;
+        tracing::debug!(
+            id = %guard.id(),
+            backend = %planned.backend.address,
+            attempt = self.dials,
+            backends = self.route.backends.offered().len(),
+            its_connections = planned.backend.open(),
+            its_fault = planned.backend.condition().fault().map(display),
+            "dialling"
+        );
         match self.dial(planned.backend.address, guard, context) {
             Ok(socket) => Ok(Some(Attempt::new(planned, socket, now))),
             Err(error) => {
@@ -202,6 +216,7 @@ impl Connect {
             }
             // The address may have passed to another tenant while the SYN was retransmitted.
             if self.follow_route(guard)? && !self.route.backends.offers(&attempt.backend) {
+                tracing::debug!(id = %guard.id(), "the backend has left the route meanwhile");
                 return Ok(Progress::Dropped);
             }
             self.connected(attempt, guard, now)?;
@@ -262,6 +277,12 @@ impl Connect {
         now: Instant,
     ) -> Result<(), End> {
         attempt.connected_after = Some(self.started.elapsed());
+        tracing::debug!(
+            id = %guard.id(),
+            backend = %attempt.backend.address,
+            sends_proxy_header = self.route.spec.proxy_protocol,
+            "connected"
+        );
         if let Condition::Failing(Fault::Dial(_)) = attempt.backend.condition() {
             self.route.restore(&attempt.backend, now);
         }
@@ -368,6 +389,7 @@ fn resume(
     guard: &ConnectionGuard,
     context: &WorkerContext,
 ) -> Result<Attempt, End> {
+    tracing::debug!(id = %guard.id(), backend = %attempt.backend.address, "back to a late backend");
     let source = Source::Socket(guard.connection.id, Side::Backend);
     let registered = context.poller.register(&attempt.socket, source);
     registered.map(|()| attempt).map_err(|error| End::because(Outcome::OutOfResources, error))

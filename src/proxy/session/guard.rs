@@ -39,7 +39,7 @@ struct Unanswered {
 
 /// How a connection ended, with the cause for its log line.
 pub(super) struct End {
-    outcome: Outcome,
+    pub(super) outcome: Outcome,
     cause: Option<String>,
 }
 
@@ -63,6 +63,10 @@ impl ConnectionGuard {
             // Only a panic drops a guard without calling `end`.
             outcome: Outcome::Panicked,
         }
+    }
+
+    pub(super) fn id(&self) -> AuditId {
+        self.connection.audit_id
     }
 
     pub(super) fn route(&self) -> Option<&Arc<Route>> {
@@ -92,6 +96,7 @@ impl ConnectionGuard {
         connection.set_link(Arc::clone(new), Arc::clone(backend));
         self.backend = Some(backend.acquire());
         self.route = Some(Arc::clone(new));
+        tracing::debug!(id = %self.id(), tenant = &*new.spec.tenant, "following its route to a new owner");
         self.log_change_of_tenant(&old);
     }
 
@@ -103,7 +108,9 @@ impl ConnectionGuard {
     }
 
     pub(super) fn find_source(&self, backend: &Socket) {
-        if let Ok(source) = backend.local_address() {
+        if self.connection.source().is_none()
+            && let Ok(source) = backend.local_address()
+        {
             self.connection.set_source(canonical(source));
         }
     }
@@ -179,6 +186,7 @@ impl ConnectionGuard {
             return;
         };
         let now = Instant::now();
+        tracing::debug!(id = %self.id(), after = ?(now - times.first_dial), "the backend has answered");
         route.count(|stats| stats.health.first_bytes.add(now - times.first_dial));
         if let Some(stats) = &backend.stats {
             stats.first_bytes.add(now - times.last_dial);
@@ -215,12 +223,13 @@ impl ConnectionGuard {
     }
 
     /// A connection that is handed over has not ended, so only its last process logs it.
-    pub(super) fn end(mut self, end: impl Into<End>) {
-        let End { outcome, cause } = end.into();
+    /// `received` is what the client has sent, which a refusal's line shows.
+    pub(super) fn end(mut self, End { outcome, cause }: End, received: &[u8]) {
+        tracing::debug!(id = %self.id(), outcome = outcome.label(), cause, "closing");
         self.outcome = outcome;
         self.suspect_backend();
         if outcome.is_refusal() {
-            self.log_refusal(cause);
+            self.log_refusal(cause, received);
         } else if !matches!(outcome, Outcome::Probe | Outcome::HandedOver) {
             self.log_end(cause);
         }

@@ -1,5 +1,6 @@
 //! One connection, from its arrival to its end. `Session::advance` tells the whole of its life.
 
+mod alert;
 mod attempt;
 mod client;
 mod connect;
@@ -19,8 +20,8 @@ use mio::event::Event;
 use socket2::SockRef;
 
 use super::poller::{Poller, Source};
-use super::registry::{Connection, SessionCommand};
-use crate::net::tcp;
+use super::registry::{Connection, SessionCommand, Timings};
+use crate::net::tcp::{self, SendState};
 use crate::relay::{OVERDUE, Relay, Report, Side, Socket};
 use crate::telemetry::stats::Outcome;
 use connect::Connect;
@@ -67,6 +68,7 @@ impl Session {
 
         let audit_id = shared.audit_ids.issue(Duration::ZERO);
         let guard = ConnectionGuard::new(shared, audit_id, peer, port, now);
+        tracing::debug!(id = %audit_id, %peer, port, expects_proxy_header = is_from_balancer, "client accepted");
         let stage = Stage::preread(&guard, socket, state);
         Box::new(Self { guard, stage, is_shared: false, backend_has_keepalive: false })
     }
@@ -175,18 +177,23 @@ impl Session {
         for command in self.connection().take_commands() {
             match (command, &mut self.stage) {
                 (SessionCommand::Close(wait), Stage::Relay(relay)) => {
+                    tracing::debug!(id = %self.guard.id(), within = ?wait, "a drain will close it");
                     relay.close_when_quiet(context.relay.now, context.relay.now + wait);
                 }
                 (SessionCommand::Close(_), _) => return self.end(Outcome::Drained),
-                (SessionCommand::KeepOpen, Stage::Relay(relay)) => relay.keep_open(),
+                (SessionCommand::KeepOpen, Stage::Relay(relay)) => {
+                    tracing::debug!(id = %self.guard.id(), "its drain is called off");
+                    relay.keep_open();
+                }
                 (SessionCommand::KeepOpen, _) => {}
                 (SessionCommand::Abort(outcome), _) => return self.end(outcome),
                 (SessionCommand::FollowRoute, _) => self.guard.follow_route(),
-                (SessionCommand::FindSource(_waiter), Stage::Relay(relay)) => {
-                    let [_, backend] = relay.sockets();
+                (SessionCommand::Measure(asker), Stage::Relay(relay)) => {
+                    let sockets @ [_, backend] = &*relay.sockets();
                     self.guard.find_source(backend);
+                    let _ = asker.send((self.guard.connection.id, timings(sockets)));
                 }
-                (SessionCommand::FindSource(_), _) => {}
+                (SessionCommand::Measure(_), _) => {}
             }
         }
         self.advance(context)
@@ -268,7 +275,7 @@ impl Session {
     /// Closes our descriptors. The peers notice nothing, since the other process holds the sockets.
     pub(super) fn leave_to_other_process(mut self, poller: &Poller) {
         self.stage.sockets().for_each(|(_, socket)| poller.deregister(socket));
-        self.guard.end(Outcome::HandedOver);
+        self.guard.end(Outcome::HandedOver.into(), &[]);
     }
 
     fn wait_or_end<T>(self: Box<Self>, progress: Poll<Result<T, End>>) -> Option<Box<Self>> {
@@ -284,7 +291,11 @@ impl Session {
         if self.guard.connection.since + MIN_LOSSY_AGE <= now {
             self.count_retransmissions();
         }
-        self.guard.end(end);
+        let end = end.into();
+        if let Stage::Preread(preread) = &mut self.stage {
+            alert::send_if_due(preread, end.outcome);
+        }
+        self.guard.end(end, self.stage.received());
         // Closing sends no FIN while another process, which may be hung, holds the sockets.
         if self.is_shared {
             self.stage.sockets().for_each(|(_, socket)| socket.shut(Shutdown::Both));
@@ -293,10 +304,30 @@ impl Session {
     }
 }
 
+fn timings(sockets: &[Socket; 2]) -> Timings {
+    let states = sockets.each_ref().map(|socket| SendState::of(&SockRef::from(socket)));
+    let [client, backend] = states.map(|state| (!state.round_trip.is_zero()).then_some(state));
+    let live = client.iter().chain(&backend);
+    Timings {
+        idle: live.map(|state| state.since_last_send.min(state.since_last_receive)).min(),
+        client_round_trip: client.map(|state| state.round_trip),
+        backend_round_trip: backend.map(|state| state.round_trip),
+    }
+}
+
 impl Stage {
     fn preread(guard: &ConnectionGuard, client: socket2::Socket, state: PrereadState) -> Self {
         let deadline = guard.connection.since + guard.shared.settings.timeouts.hello;
         Self::Preread(Box::new(Preread::new(Socket::new(client), state, deadline)))
+    }
+
+    /// What the client has sent, for as long as no backend has it for good.
+    fn received(&self) -> &[u8] {
+        match self {
+            Self::Preread(preread) => &preread.state.received,
+            Self::Connect(connect) => &connect.client.state.received,
+            Self::Relay(_) => &[],
+        }
     }
 
     /// The client's socket, and then the backend's if there is one yet.

@@ -83,6 +83,9 @@ impl Preread {
         context: &mut RelayContext,
     ) -> Poll<Result<Arc<Route>, End>> {
         let name = ready!(self.read(guard, context))?;
+        if let Some(name) = name.as_deref() {
+            tracing::debug!(id = %guard.id(), name, bytes = self.state.received.len(), "hello read");
+        }
         guard.hello_is_over();
         if !self.is_large() {
             guard.release_hello();
@@ -92,6 +95,13 @@ impl Preread {
         let port = guard.connection.port;
         let route = table.find(name.as_deref(), port).ok_or_else(|| no_route(&name, port))?;
         guard.set_route(route, name.as_deref());
+        tracing::debug!(
+            id = %guard.id(),
+            route = %route.spec.key,
+            tenant = &*route.spec.tenant,
+            source = route.spec.source.to_string(),
+            "route chosen"
+        );
         if table.is_suspended(&route.spec) {
             return Poll::Ready(Err(End::because(Outcome::Suspended, "the tenant is suspended")));
         }
@@ -104,6 +114,7 @@ impl Preread {
         } else {
             guard.admit(&table, route, context.now)?;
         }
+        tracing::debug!(id = %guard.id(), "admitted by the source lists and the limits");
         Poll::Ready(Ok(Arc::clone(route)))
     }
 
@@ -163,6 +174,7 @@ impl Preread {
             guard.connection.set_client(ends.source);
             self.state.header = ProxyHeader::Read(ends.destination);
         }
+        tracing::debug!(id = %guard.id(), client = %guard.connection.client(), "PROXY header read");
         Poll::Ready(Ok(()))
     }
 
@@ -202,7 +214,8 @@ impl From<HelloError> for End {
             HelloError::ProxyHeader | HelloError::NotTls(_) => Outcome::NotTls,
             HelloError::TooLarge(_) => Outcome::HelloTooLarge,
             HelloError::Obsolete | HelloError::Malformed(_) => Outcome::BadHello,
-            HelloError::NoName => Outcome::NoName,
+            HelloError::NoName | HelloError::AddressAsName => Outcome::NoName,
+            HelloError::InvalidName => Outcome::UnknownName,
         };
         Self::because(outcome, error)
     }

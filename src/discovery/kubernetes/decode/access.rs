@@ -1,11 +1,10 @@
 //! The annotations that restrict access, ours and other controllers'. Each is enforced, or it
 //! closes its object's routes to new clients.
 
-use super::annotations::{Annotation, Annotations};
+use super::annotations::{ALLOW_SOURCES, Annotation, Annotations};
+use super::misspellings::meant_by;
 use crate::config::Cidr;
 use crate::routing::{Networks, ObjectKind, RejectionKind, SourceList, SourceLists};
-
-const OUR_ALLOW_LIST: &str = "messina/allow-sources";
 
 /// These count under any prefix, so that a misspelt one opens nothing.
 const OUR_LISTS: [&str; 2] = ["allow-sources", "deny-sources"];
@@ -120,6 +119,11 @@ pub(super) fn source_lists(
     bounded
 }
 
+/// Whether it is taken for a restriction, be that one that can be enforced or not.
+pub(super) fn restricts(annotation: Annotation<'_>, kind: ObjectKind) -> bool {
+    source_list(annotation, kind).is_some()
+}
+
 pub(super) fn asks_for_login(annotation: Annotation<'_>) -> bool {
     LOGINS.contains(&annotation.setting)
 }
@@ -131,7 +135,7 @@ fn source_list(
 ) -> Option<Result<SourceList, RejectionKind>> {
     let Annotation { name, setting, value, .. } = annotation;
     // Other controllers take an empty list for none. An empty one of ours is a template's slip.
-    if value.is_empty() && name != OUR_ALLOW_LIST {
+    if value.is_empty() && name != ALLOW_SOURCES {
         return None;
     }
     let is_on_ingress = kind == ObjectKind::Ingress;
@@ -148,8 +152,10 @@ fn source_list(
         annotation.is_a_controllers() || (is_on_ingress && UNDER_ANY_PREFIX.contains(&setting));
     let restricts =
         if is_ours { is_near_miss(annotation) } else { is_read && may_restrict(annotation) };
-    (restricts && !annotation.is_off())
-        .then(|| Err(RejectionKind::UnenforcedRestriction { annotation: name.into() }))
+    (restricts && !annotation.is_off()).then(|| {
+        let meant = meant_by(annotation);
+        Err(RejectionKind::UnenforcedRestriction { annotation: name.into(), meant })
+    })
 }
 
 /// Any other unknown name of ours is harmless, and is ignored.

@@ -20,6 +20,24 @@ const DOMAIN_TEMPLATE: &str = "messina/domain-template";
 const BACKEND_PORT: &str = "messina/backend-port";
 const LISTENER_PORTS: &str = "messina/listener-ports";
 const PROXY_PROTOCOL: &str = "messina/proxy-protocol";
+pub(super) const ALLOW_SOURCES: &str = "messina/allow-sources";
+const DENY_SOURCES: &str = "messina/deny-sources";
+
+pub(super) const OURS: [&str; 13] = [
+    HOSTS,
+    PORT,
+    PORT_ROUTES,
+    DOMAIN,
+    SECRET,
+    METADATA_PORT,
+    DATACENTER,
+    DOMAIN_TEMPLATE,
+    BACKEND_PORT,
+    LISTENER_PORTS,
+    PROXY_PROTOCOL,
+    ALLOW_SOURCES,
+    DENY_SOURCES,
+];
 
 /// Each listener port adds a route for every one of the object's names.
 const MAX_LISTENER_PORTS: usize = 8;

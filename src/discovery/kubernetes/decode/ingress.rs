@@ -3,6 +3,7 @@
 use k8s_openapi::api::networking::v1::{Ingress, IngressBackend, IngressRule, IngressSpec};
 
 use super::annotations::Annotations;
+use super::misspellings::{self, LEGACY_CLASS};
 use super::{Decoded, MAX_RULES, access, passthrough};
 use crate::config::Kubernetes;
 use crate::discovery::kubernetes::model::{
@@ -10,8 +11,6 @@ use crate::discovery::kubernetes::model::{
 };
 use crate::discovery::ownership::Mark;
 use crate::routing::{ObjectKind, RejectionKind, RouteKey, SourceList};
-
-const LEGACY_CLASS: &str = "kubernetes.io/ingress.class";
 
 /// An Ingress of another class asks for nothing, but its status may still have our address.
 pub(super) fn decode(ingress: Ingress, config: &Kubernetes) -> Decoded {
@@ -22,7 +21,8 @@ pub(super) fn decode(ingress: Ingress, config: &Kubernetes) -> Decoded {
 
     let annotations = Annotations::of(&metadata);
     let class = spec.ingress_class_name.as_deref().filter(|class| !class.is_empty());
-    decoded.has_our_class = class.or(annotations.get(LEGACY_CLASS)) == Some(&config.ingress_class);
+    let class = class.or(annotations.get(LEGACY_CLASS));
+    decoded.has_our_class = class == Some(&config.ingress_class);
     if decoded.has_our_class {
         match passthrough::mark(annotations) {
             Ok(mark) => {
@@ -43,7 +43,12 @@ pub(super) fn decode(ingress: Ingress, config: &Kubernetes) -> Decoded {
         if !decoded.settings.source_lists.is_empty() {
             decoded.restricted_hosts = restricted_hosts(&spec);
         }
+        decoded.note_misspellings(&metadata, ObjectKind::Ingress);
+    } else if let Some(kind) = misspellings::of_class(class, &config.ingress_class, annotations) {
+        decoded.reject(kind);
     }
+    let rules = spec.rules.iter().flatten();
+    decoded.note_unserved(rules.filter_map(|rule| rule.host.as_deref()?.parse().ok()));
     Decoded { meta: metadata, ..decoded }
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod annotations;
 mod endpoint_slice;
 mod ingress;
+mod misspellings;
 mod passthrough;
 mod ports;
 mod service;
@@ -21,7 +22,8 @@ use super::model::{
 use crate::config::Kubernetes;
 use crate::discovery::ownership::Mark;
 use crate::kube_client::watch::Key;
-use crate::routing::{ObjectKind, ObjectRef, RejectionKind, Source};
+use crate::routing::{Host, ObjectKind, ObjectRef, RejectionKind, Source};
+use crate::telemetry::text::shortened;
 use annotations::Annotations;
 use ports::PortLists;
 
@@ -52,7 +54,8 @@ impl Decoder {
     pub(super) fn decode(&mut self, key: &Key, json: &str) -> Option<Object> {
         let decoded = self.decode_kind(json).unwrap_or_else(|error| {
             let mut decoded = Decoded::default();
-            decoded.rejections.push(RejectionKind::Undecodable { error: error.to_string() });
+            let error = shortened(error.to_string());
+            decoded.rejections.push(RejectionKind::Undecodable { error });
             if self.kind == ObjectKind::Service {
                 decoded.body = Body::Service(Service { has_mistake: true, ..Service::default() });
             }
@@ -78,6 +81,7 @@ impl Decoder {
             may_be_for_http,
             http_sign: decoded.http_sign.map(Box::from),
             rules: rules.into(),
+            unserved_hosts: decoded.unserved_hosts.into(),
             settings,
             restricted_hosts: decoded.restricted_hosts.into(),
             rejections: rejections.into(),
@@ -123,6 +127,7 @@ struct Decoded {
     may_be_for_http: bool,
     http_sign: Option<String>,
     rules: Vec<RouteRule>,
+    unserved_hosts: Vec<Host>,
     settings: RouteSettings,
     restricted_hosts: Vec<RestrictedHost>,
     rejections: Vec<RejectionKind>,
@@ -143,6 +148,19 @@ impl Decoded {
         unenforced.into_iter().for_each(|kind| self.reject(kind));
         let cluster = label(meta, CLUSTER).or(label(meta, CASSANDRA_CLUSTER)).map(Arc::from);
         self.settings = RouteSettings { cluster, delivery, source_lists };
+    }
+
+    /// Call it last, so that they crowd out nothing that changes what is served.
+    fn note_misspellings(&mut self, meta: &ObjectMeta, kind: ObjectKind) {
+        misspellings::of_annotations(meta, kind).for_each(|kind| self.reject(kind));
+    }
+
+    /// With these, `messina routes NAME` can find an object that was refused.
+    fn note_unserved(&mut self, hosts: impl Iterator<Item = Host>) {
+        if !self.rejections.is_empty() {
+            let has_rule = |host: &Host| self.rules.iter().any(|it| it.key.host() == Some(host));
+            self.unserved_hosts = hosts.filter(|host| !has_rule(host)).take(MAX_RULES).collect();
+        }
     }
 
     fn add_rule(&mut self, rule: Result<RouteRule, RejectionKind>) {

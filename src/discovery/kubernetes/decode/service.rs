@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::annotations::{self, Annotations};
 use super::ports::{PortLists, tcp_port};
-use super::{CLUSTER, Decoded, label, passthrough};
+use super::{CLUSTER, Decoded, label, misspellings, passthrough};
 use crate::config::Kubernetes;
 use crate::discovery::kubernetes::model::{
     Body, ClusterRule, Exposure, PortRef, Ports, RouteRule, RuleKind, Service,
@@ -46,6 +46,9 @@ pub(super) fn decode(
         decoded.reject(kind);
         false
     });
+
+    decoded.note_misspellings(&meta, ObjectKind::Service);
+    decoded.note_unserved(misspellings::intended_hosts(Annotations::of(&meta)));
 
     let first_family = spec.ip_families.iter().flatten().next();
     let service = Service {

@@ -214,6 +214,7 @@ impl World {
 fn contents(table: &Table) -> Vec<String> {
     let mut lines: Vec<_> = table.routes().map(|route| format!("{:?}", route.spec)).collect();
     lines.extend(table.rejections().map(|rejection| format!("{rejection:?}")));
+    lines.push(format!("{:?}", table.digest));
     lines.extend(table.clusters.iter().map(|(key, it)| format!("{key} {:?}", it.route)));
     lines.extend(table.get(&RouteKey::Port(20001)).map(|route| format!("{:?}", route.spec)));
     for name in NAMES.map(|name| name.replace("ID", ID).replace('*', "any")) {

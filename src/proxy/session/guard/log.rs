@@ -3,11 +3,30 @@
 use std::time::Instant;
 
 use super::ConnectionGuard;
+use crate::protocol::sent::Sent;
 use crate::proxy::registry::CloseReason;
 use crate::routing::Route;
 use crate::telemetry::stats::Outcome;
 
 impl ConnectionGuard {
+    /// A connection that is handed over is not opened again.
+    pub(in crate::proxy::session) fn log_opening(&self) {
+        if !self.shared.settings.log_connections {
+            return;
+        }
+        let connection = &self.connection;
+        tracing::info!(
+            id = %connection.audit_id,
+            client = %connection.client(),
+            tenant = self.tenant(),
+            name = connection.name(),
+            backend = connection.link().map(|(_, backend)| display(backend.address)),
+            source = connection.source().map(display),
+            port = connection.port,
+            "connection opened"
+        );
+    }
+
     pub(super) fn log_change_of_tenant(&self, old: &Route) {
         let from = &*old.tenant.name;
         if self.shared.settings.log_connections && self.tenant() != Some(from) {
@@ -16,12 +35,17 @@ impl ConnectionGuard {
         }
     }
 
-    pub(super) fn log_refusal(&self, cause: Option<String>) {
+    pub(super) fn log_refusal(&self, cause: Option<String>, received: &[u8]) {
         let tenant = self.route().map(|route| &route.tenant.name);
         let outcome = self.outcome.label();
         let Some(suppressed) = self.shared.refusal_log.admit(tenant, outcome, Instant::now())
         else {
             return;
+        };
+        let (sent_name, sent_bytes) = match Sent::of(received) {
+            Sent::Name(name) => (Some(name), None),
+            Sent::Bytes(bytes) => (None, Some(bytes)),
+            Sent::Nothing => (None, None),
         };
         tracing::warn!(
             outcome,
@@ -29,6 +53,9 @@ impl ConnectionGuard {
             client = %self.connection.client(),
             tenant = self.tenant(),
             name = self.connection.name(),
+            port = self.connection.port,
+            sent_name = sent_name.map(display),
+            sent_bytes = sent_bytes.map(display),
             cause = cause.map(display),
             suppressed = (suppressed > 0).then_some(suppressed),
             "connection refused"

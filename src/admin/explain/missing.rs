@@ -1,0 +1,107 @@
+//! Why a name has no route, and which names are near it.
+
+use std::collections::BTreeSet;
+
+use crate::routing::{Cluster, ClusterState, Host, Rejection, RouteKey, Table, spelling};
+
+const MAX_NEAREST: usize = 5;
+
+pub(super) fn why(
+    name: &RouteKey,
+    table: &Table,
+    cluster: Option<&Cluster>,
+    rejections: &[Rejection],
+) -> Vec<String> {
+    if table.built.is_none() {
+        return vec!["The proxy is still loading its routes.".into()];
+    }
+    let mut reasons = Vec::new();
+    if !rejections.is_empty() {
+        reasons.push("Something asks for it, but is refused.".into());
+    }
+    reasons.extend(cluster.map(unknown_node));
+    if let Some(host) = name.host() {
+        reasons.extend(other_listeners(host, table));
+        reasons.extend(passed_wildcards(host, table));
+        reasons.extend(full_name(host, table));
+    }
+    if reasons.is_empty() {
+        reasons.push("No flag, config file or watched Kubernetes object asks for it.".into());
+    }
+    if let Some(namespace) = table.forbidden_tenants.first() {
+        reasons.push(format!(
+            "The proxy may not read namespace {namespace}, whose routes are missing."
+        ));
+    }
+    reasons
+}
+
+/// Nearest first. Beside slips of the keyboard, it finds names with a label more or less.
+pub(super) fn nearest(name: &RouteKey, table: &Table) -> Vec<String> {
+    let near = table.routes().filter_map(|route| {
+        let key = &route.spec.key;
+        let distance = match (name.host(), key.host()) {
+            (Some(asked), Some(known)) => distance(asked, known)?,
+            (None, None) => spelling::slips(&name.to_string(), &key.to_string())?,
+            _ => return None,
+        };
+        Some((distance, key))
+    });
+    let near: BTreeSet<_> = near.collect();
+    near.into_iter().take(MAX_NEAREST).map(|(_, key)| key.to_string()).collect()
+}
+
+fn distance(asked: &Host, known: &Host) -> Option<usize> {
+    let (asked, known) = match known.as_str().strip_prefix("*.") {
+        Some(suffix) if asked.domains().any(|domain| domain == suffix) => return Some(1),
+        Some(suffix) => (asked.parent()?, suffix),
+        None => (asked.as_str(), known.as_str()),
+    };
+    let is_within = |short: &str, long: &str| {
+        long.strip_suffix(short).is_some_and(|rest| rest.ends_with('.'))
+            || long.strip_prefix(short).is_some_and(|rest| rest.starts_with('.'))
+    };
+    if is_within(asked, known) || is_within(known, asked) {
+        return Some(asked.len().abs_diff(known.len()));
+    }
+    spelling::slips(asked, known)
+}
+
+fn unknown_node(cluster: &Cluster) -> String {
+    let domain = &cluster.route.key;
+    match cluster.state {
+        ClusterState::Pending => {
+            format!("No node of {domain} has answered yet, so none has a name.")
+        }
+        ClusterState::Fresh => format!("{domain} reports no node with this host id."),
+        ClusterState::Stale => format!("No node of {domain} answers, so new nodes are not learnt."),
+    }
+}
+
+fn other_listeners(host: &Host, table: &Table) -> Vec<String> {
+    let routes = table.find_all(&RouteKey::Name(host.clone(), None));
+    let ports = routes.into_iter().filter_map(|route| route.spec.key.port());
+    ports.map(|port| format!("It has a route for clients that connect to port {port}.")).collect()
+}
+
+fn passed_wildcards(host: &Host, table: &Table) -> Option<String> {
+    let is_pinned =
+        table.wildcards_over(host).find(|it| !table.pins.lets_serve(&it.spec, host.as_str()));
+    if let Some(wildcard) = is_pinned {
+        let key = &wildcard.spec.key;
+        return Some(format!("{key} would match, but this name is pinned to another namespace."));
+    }
+    let parents = host.domains().skip(1).filter_map(|domain| domain.parse().ok());
+    let higher =
+        parents.flat_map(|parent: Host| table.wildcards_over(&parent).next().cloned()).next()?;
+    Some(format!("{} does not match, because a wildcard stands for one label.", higher.spec.key))
+}
+
+fn full_name(host: &Host, table: &Table) -> Option<String> {
+    if !host.is_bare_host_id() {
+        return None;
+    }
+    let mut hosts = table.routes().filter_map(|route| route.spec.key.host());
+    let full = hosts.find(|known| known.host_id().as_ref() == Some(host))?;
+    Some(format!("{full} has a route, but the host id alone needs --bare-host-ids."))
+}
