@@ -32,6 +32,11 @@ SERVER = """
  use-server {node.name} if {{ dst_port {port} }}
  server {node.name} {node.ip}:{node_port}
 """
+METADATA = """
+listen metadata
+ bind {ip}:{port}
+"""
+METADATA_SERVER = " server {node.name} {node.ip}:{node_port} track cql/{node.name}\n"
 
 
 class Balancer:
@@ -48,6 +53,9 @@ class Balancer:
             address = self.address_through(node)
             port = address.split(":")[1]
             config += SERVER.format(node=node, address=address, port=port, node_port=spec["ports"][0]["nodePort"])
+        for metadata in (port for port in spec["ports"] if port["name"] == "metadata"):
+            config += METADATA.format(ip=IP, port=metadata["port"])
+            config += "".join(METADATA_SERVER.format(node=node, node_port=metadata["nodePort"]) for node in ALL_NODES)
         sandbox.haproxy(ADDRESS, config)
 
         status = json.dumps({"status": {"loadBalancer": {"ingress": [{"hostname": HOSTNAME}]}}})
@@ -85,5 +93,5 @@ class Balancer:
             stats.connect(str(self._stats))
             stats.sendall(b"show stat\n")
             with stats.makefile() as answer:
-                rows = {row["svname"]: row for row in csv.DictReader(answer)}
+                rows = {row["svname"]: row for row in csv.DictReader(answer) if row["# pxname"] == "cql"}
         return {node: rows[node.name] for node in ALL_NODES}

@@ -1,4 +1,4 @@
-"""All tests share one cluster and one database. Each starts with three nodes in service, and no release."""
+"""All tests share one cluster, and those of a file one database. Each starts with three nodes, and no release."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +18,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "brief: the one case of its kind that .ci/run has time for")
 
 
-@pytest.fixture(scope="session")
+# The walk-throughs take its namespace and its addresses for databases of their own.
+@pytest.fixture(scope="module")
 def database(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Database]:
     with Sandbox(tmp_path_factory.mktemp("database")) as sandbox:
         yield Database(sandbox)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cluster import get, kubectl
@@ -36,6 +37,12 @@ class Node:
 
     def exclude(self) -> None:
         kubectl("label", "node", self.name, f"{EXCLUDED}=true")
+
+    def import_image(self, archive: Path) -> None:
+        run(RIG, "images", self.number, "import", archive)
+
+    def tag_image(self, image: str, name: str) -> None:
+        run(RIG, "images", self.number, "tag", "--force", image, name)
 
     def pods(self) -> list[Object]:
         return get("pods", "--all-namespaces", f"--field-selector=spec.nodeName={self.name}")["items"]

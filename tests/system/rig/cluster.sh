@@ -6,13 +6,15 @@
 #   NODES=3 IMAGES="pause.tar app.tar" cluster.sh COMMAND...
 #
 # COMMAND runs beside the control plane at 198.18.0.1, where 198.18.1.0/24 is local too.
-# Node N is nodeN at 198.18.0.1N, with pods in 198.18.10N.0/24. Services work; there is no DNS.
+# Node N is nodeN at 198.18.0.1N, with pods in 198.18.10N.0/24. Services work.
+# Pods send DNS queries to 198.18.0.1, where nothing answers unless COMMAND does.
 # Inside COMMAND:
 #
 #   cluster.sh add N          boot a node and wait until it is Ready
 #   cluster.sh power-off N    unplug it and kill it: no FIN or reset leaves it
+#   cluster.sh images N ...   run `ctr images ...` on it, to import or tag an image
 #
-# Everything ends with COMMAND. Logs stay in $RIG_STATE. Images come only from IMAGES, which must
+# Everything ends with COMMAND. Logs stay in $RIG_STATE. No image is pulled. Each node has IMAGES, which must
 # include one named registry.k8s.io/pause:3.10. Needs:
 # apt-get install containerd runc iptables nftables conntrack containernetworking-plugins
 set -euo pipefail
@@ -92,6 +94,10 @@ power_off() {
     kill -KILL "$(<"$RIG_STATE/node$1/pid")"
 }
 
+images() {
+    ctr --address "/proc/$(<"$RIG_STATE/node$1/pid")/root/run/containerd/containerd.sock" -n k8s.io images "${@:2}"
+}
+
 # The first process of node N.
 boot_node() {
     local n=$1 state=$RIG_STATE/node$1
@@ -144,6 +150,8 @@ enforceNodeAllocatable: []
 failSwapOn: false
 oomScoreAdj: 0
 resolvConf: ""
+clusterDNS: [198.18.0.1]
+clusterDomain: cluster.local
 volumePluginDir: /var/lib/kubelet/volume-plugins
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
@@ -165,5 +173,6 @@ case ${1:-} in
 --node) boot_node "$2" ;;
 add) add "$2" ;;
 power-off) power_off "$2" ;;
+images) images "${@:2}" ;;
 *) isolate "$@" ;;
 esac

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Puts Apache Cassandra's jars, its cqlsh and the clients in target/tools/cassandra.
 # With the argument `lint` it builds only the clients, and lints them.
+# With `server` it installs only Cassandra's jars and Apache's Python driver.
 set -euo pipefail
 cd "$(dirname "$0")/../../../.."
 source .ci/tools
@@ -8,15 +9,22 @@ rig=$PWD/tests/system/rig/cassandra out=$TOOLS/cassandra
 
 command -v javac >/dev/null || from_debian openjdk-17-jdk-headless
 command -v mvn >/dev/null || from_debian maven
-# Debian 12's are too old.
-command -v go >/dev/null || from_conda_forge go-nocgo
-command -v npm >/dev/null || from_conda_forge nodejs=22
 mkdir -p "$out/node"
 
 jars() {
     once "$out" mvn -q -B -f "$rig/$1/pom.xml" dependency:copy-dependencies \
         -DincludeScope=runtime -DoutputDirectory="$out/$1"
 }
+
+if [[ ${1:-} != lint ]]; then
+    jars server
+    from_pypi cassandra-driver cassandra-driver==3.30.1
+fi
+[[ ${1:-} != server ]] || exit 0
+
+# Debian 12's are too old.
+command -v go >/dev/null || from_conda_forge go-nocgo
+command -v npm >/dev/null || from_conda_forge nodejs=22
 
 jars java
 # The driver's jars name annotations that it doesn't ship, hence the two exceptions.
@@ -37,8 +45,6 @@ if [[ ${1:-} == lint ]]; then
     exit
 fi
 
-jars server
 # Each of these installs a package named `cassandra`.
 from_pypi scylla-driver-current scylla-driver==3.29.12
-from_pypi cassandra-driver cassandra-driver==3.30.1
 from_pypi apache-cqlsh cqlsh==6.2.2 cassandra-driver==3.30.1

@@ -4,24 +4,13 @@
 # Nodes 1 to 3 found the cluster, with 198.18.1.1 as the seed. Node 4 joins it.
 set -euo pipefail
 dir=$(realpath "$1") number=$2 address=$3
-jars=$(realpath "$(dirname "$0")/../../../../target/tools/cassandra/server")
 home=$dir/$number
-mkdir -p "$home/triggers"
+mkdir -p "$home"
 
 authenticator=AllowAllAuthenticator authorizer=AllowAllAuthorizer client_certificates=true
 [[ $4 == certificates ]] || authenticator=PasswordAuthenticator authorizer=CassandraAuthorizer client_certificates=false
 bootstrap=false
 ((number <= 3)) || bootstrap=true
-
-cat >"$home/logback.xml" <<'XML'
-<configuration>
-  <appender name="ERR" class="ch.qos.logback.core.ConsoleAppender">
-    <target>System.err</target>
-    <encoder><pattern>%d %level %msg%n</pattern></encoder>
-  </appender>
-  <root level="INFO"><appender-ref ref="ERR"/></root>
-</configuration>
-XML
 
 cat >"$home/cassandra.yaml" <<YAML
 cluster_name: shop
@@ -49,15 +38,4 @@ client_encryption_options:
   truststore: $dir/ca.crt
 YAML
 
-flags=(-Xms384m -Xmx384m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Djdk.attach.allowAttachSelf=true
-    "-javaagent:$(echo "$jars"/jamm-*.jar)" "-Dlogback.configurationFile=$home/logback.xml" -Dcassandra-foreground=yes
-    "-Dcassandra.config=file://$home/cassandra.yaml" "-Dcassandra.storagedir=$home" "-Dcassandra.triggers_dir=$home/triggers"
-    -Dcassandra.skip_wait_for_gossip_to_settle=0 -Dcassandra.ring_delay_ms=3000 -Dcassandra.superuser_setup_delay_ms=0
-    -Dcassandra.consistent.rangemovement=false)
-for package in java.base/{java.io,java.nio,java.lang,java.lang.reflect,java.lang.module,java.util,java.util.concurrent} \
-    java.base/{java.util.concurrent.atomic,java.net,java.math,sun.nio.ch,jdk.internal.{loader,ref,reflect,math,module,misc,util.jar}} \
-    java.management.rmi/com.sun.jmx.remote.internal.rmi java.management/com.sun.jmx.remote.security \
-    java.rmi/sun.rmi.{registry,server} java.sql/java.sql jdk.management/com.sun.management.internal; do
-    flags+=(--add-opens "$package=ALL-UNNAMED")
-done
-exec java "${flags[@]}" -cp "$jars/*" org.apache.cassandra.service.CassandraDaemon
+exec "$(dirname "$0")/daemon.sh" "$home" "-Dcassandra.config=file://$home/cassandra.yaml"
