@@ -10,12 +10,17 @@ use super::socket::Socket;
 /// It also bounds the memory that a stalled reader can make us hold.
 pub(super) const COPY_SIZE: usize = 32 * 1024;
 
+/// The socket buffers on the way hold less than this, so a sink that has taken it has been reading.
+const KEPT_UP_BYTES: u32 = 8 << 20;
+
 pub(super) struct Direction {
     pub(super) state: DirectionState,
     /// Bytes read that the sink has not yet taken. Boxed, since an idle connection has none.
     pending: Option<Box<Pending>>,
     /// The last read was large, so the next one is spliced.
     is_streaming: bool,
+    /// What the sink has taken in this process. It stops counting at its maximum.
+    delivered: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,7 +48,7 @@ pub(super) enum Step {
 
 impl Direction {
     pub(super) fn new(state: DirectionState, pending: Vec<u8>) -> Self {
-        Self { state, pending: Pending::copied(pending), is_streaming: false }
+        Self { state, pending: Pending::copied(pending), is_streaming: false, delivered: 0 }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -108,7 +113,7 @@ impl Direction {
             None => self.transfer(source, sink, max_bytes, buffer, pipes),
         };
         match step {
-            Step::Moved(_) => {}
+            Step::Moved(sent) => self.delivered = self.delivered.saturating_add(sent as u32),
             Step::SourceEnded(_) => *self = Self::new(DirectionState::Finished, Vec::new()),
             Step::SinkFailed(_) => self.discard(),
         }
@@ -130,7 +135,8 @@ impl Direction {
         buffer: &mut [u8],
         pipes: &Pipes,
     ) -> Step {
-        let pipe = if self.is_streaming && source.can_splice() { pipes.borrow() } else { None };
+        let wants_pipe = self.is_streaming && source.can_splice();
+        let pipe = if wants_pipe { pipes.borrow(self.delivered >= KEPT_UP_BYTES) } else { None };
         match pipe {
             Some(pipe) => self.splice(source, sink, max_bytes, pipe, pipes),
             None => self.copy(source, sink, &mut buffer[..max_bytes.min(COPY_SIZE)]),

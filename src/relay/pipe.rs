@@ -22,6 +22,8 @@ const MIN_PIPE_SIZE: usize = 64 * 1024;
 pub(crate) struct Pipes {
     spare: Mutex<Vec<Pipe>>,
     quota: Arc<Semaphore>,
+    /// A reader that stalls keeps its pipe. So the last few go only to readers that have kept up.
+    reserve: usize,
     /// The kernel refused a pipe, so we don't ask again before the next `trim`.
     refused: AtomicBool,
     /// Transfers that were copied because no pipe was free.
@@ -33,17 +35,19 @@ impl Pipes {
         Self {
             spare: Mutex::default(),
             quota: Arc::new(Semaphore::new(limit)),
+            reserve: limit / 4,
             refused: AtomicBool::new(false),
             shortages: Counter::new(),
         }
     }
 
-    pub(super) fn borrow(&self) -> Option<Pipe> {
-        let spare = self.spare.lock().pop();
-        if spare.is_some() {
-            return spare;
-        }
-        let pipe = self.open();
+    pub(super) fn borrow(&self, may_use_reserve: bool) -> Option<Pipe> {
+        let mut spare = self.spare.lock();
+        let is_allowed =
+            may_use_reserve || spare.len() + self.quota.available_permits() > self.reserve;
+        let pipe = spare.pop_if(|_| is_allowed);
+        drop(spare);
+        let pipe = pipe.or_else(|| is_allowed.then(|| self.open())?);
         if pipe.is_none() {
             self.shortages.add(1);
         }

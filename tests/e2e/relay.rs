@@ -214,3 +214,33 @@ async fn busy_and_stalled_streams_starve_no_one_and_outlast_the_pipes() {
         expect(&mut client, &sent).await;
     }
 }
+
+#[tokio::test]
+async fn stalled_readers_leave_a_pipe_for_a_stream_that_is_being_read() {
+    let streams = Backend::new();
+    let sandbox = Sandbox::new(&routes(&[("a.test", &[streams.address])]));
+    // This descriptor limit allows four pipes.
+    let proxy = crate::limits::under_ulimit(&sandbox, "-n 600", "--workers 1").serving().await;
+    let _stalled = many(10, async || {
+        let (client, mut server) = proxy.pair("a.test", &streams).await;
+        (fill(&mut server).await, client, server)
+    })
+    .await;
+    let (mut sink, mut source) = proxy.pair("a.test", &streams).await;
+    let mut stream = async |megabytes: u64| {
+        let length = megabytes << 20;
+        let (mut bytes, mut nowhere) = (tokio::io::repeat(7).take(length), tokio::io::sink());
+        let mut received = (&mut sink).take(length);
+        // With the proxy stopped a large read builds up, after which the stream asks for a pipe.
+        proxy.signal(Signal::STOP);
+        source.write_all(&[7; 40_000]).await.unwrap();
+        proxy.signal(Signal::CONT);
+        bytes.set_limit(length - 40_000);
+        let sending = tokio::io::copy(&mut bytes, &mut source);
+        tokio::try_join!(sending, tokio::io::copy(&mut received, &mut nowhere)).unwrap();
+        proxy.metric("pipe_shortages_total").await
+    };
+    let shortages = stream(16).await;
+    assert!(shortages > 0.0);
+    assert_eq!(stream(16).await, shortages);
+}
