@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use mio::Token;
 use mio::unix::SourceFd;
 use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
 
 use crate::relay::{Side, Socket};
 
@@ -35,10 +37,33 @@ impl Poller {
         }
     }
 
+    /// Unlike a socket, a listener is in every poll for as long as a client waits. mio can't do that.
+    pub(super) fn register_listener(&self, listener: &impl AsFd, id: AcceptorId) -> io::Result<()> {
+        match epoll::add(&self.0, listener, listener_data(id), EventFlags::IN) {
+            Err(Errno::EXIST) => self.watch_listener(listener, id, true),
+            added => Ok(added?),
+        }
+    }
+
+    /// Turns a listener's events on or off. It needs no memory, so it works in a shortage.
+    pub(super) fn watch_listener(
+        &self,
+        listener: &impl AsFd,
+        id: AcceptorId,
+        is_on: bool,
+    ) -> io::Result<()> {
+        let flags = if is_on { EventFlags::IN } else { EventFlags::empty() };
+        Ok(epoll::modify(&self.0, listener, listener_data(id), flags)?)
+    }
+
     /// Closing a socket does this too, unless another process also holds it.
     pub(super) fn deregister(&self, socket: &impl AsFd) {
         let _ = self.0.deregister(&mut SourceFd(&socket.as_fd().as_raw_fd()));
     }
+}
+
+fn listener_data(id: AcceptorId) -> EventData {
+    EventData::new_u64(Token::from(Source::Acceptor(id)).0 as u64)
 }
 
 /// Wakes one worker's thread. It costs no system call while that thread is awake.

@@ -32,33 +32,37 @@ pub(super) struct Acceptors {
     ready: VecDeque<(AcceptorId, Instant)>,
     /// Those that have failed, and when to try them again.
     paused: VecDeque<(AcceptorId, Instant)>,
+    poller: Arc<Poller>,
     fd_reserve: Arc<FdReserve>,
     metrics: Arc<Metrics>,
 }
 
 impl Acceptors {
-    pub(super) fn new(fd_reserve: Arc<FdReserve>, metrics: Arc<Metrics>) -> Self {
+    pub(super) fn new(
+        poller: Arc<Poller>,
+        fd_reserve: Arc<FdReserve>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let (running, ready, paused) = Default::default();
-        Self { running, ready, paused, fd_reserve, metrics }
+        Self { running, ready, paused, poller, fd_reserve, metrics }
     }
 
-    pub(super) fn start(&mut self, acceptor: Acceptor, now: Instant) {
-        let id = acceptor.id;
-        self.running.insert(id, acceptor);
-        // Its first event may have come before the acceptor itself.
-        self.handle_event(id, now);
+    pub(super) fn start(&mut self, acceptor: Acceptor) {
+        self.running.insert(acceptor.id, acceptor);
     }
 
-    pub(super) fn stop(&mut self, id: AcceptorId, poller: &Poller, serve: impl FnMut(Accepted)) {
+    pub(super) fn stop(&mut self, id: AcceptorId, serve: impl FnMut(Accepted)) {
         if let Some(acceptor) = self.running.remove(&id) {
-            poller.deregister(&acceptor.listener);
+            self.poller.deregister(&acceptor.listener);
             (0..LAST_ACCEPTS).map_while(|_| acceptor.accept(&self.fd_reserve).ok()).for_each(serve);
         }
     }
 
-    pub(super) fn handle_event(&mut self, id: AcceptorId, now: Instant) {
+    /// `is_alone` says that the poll had no other event.
+    pub(super) fn handle_event(&mut self, id: AcceptorId, is_alone: bool, now: Instant) {
         if let Some(acceptor) = self.running.get_mut(&id).filter(|acceptor| !acceptor.is_queued) {
             acceptor.is_queued = true;
+            acceptor.accepts_all = !is_alone;
             self.ready.push_back((id, now));
         }
     }
@@ -73,17 +77,27 @@ impl Acceptors {
 
     /// Gives the next listener a turn, in which it accepts one client.
     pub(super) fn accept(&mut self, now: Instant) -> Option<Accepted> {
-        self.ready.extend(self.paused.pop_front_if(|(_, due)| *due <= now));
+        if let Some((id, _)) = self.paused.pop_front_if(|(_, due)| *due <= now)
+            && let Some(acceptor) = self.running.get_mut(&id)
+        {
+            acceptor.is_queued = false;
+            acceptor.watch(&self.poller, true);
+        }
         let (id, _) = self.ready.pop_front()?;
         let acceptor = self.running.get_mut(&id)?;
         let client = acceptor.accept(&self.fd_reserve);
         match client.as_ref().map_err(|error| (error.kind(), error)) {
-            Ok(_) | Err((ErrorKind::ConnectionAborted, _)) => self.ready.push_back((id, now)),
-            Err((ErrorKind::WouldBlock, _)) => acceptor.is_queued = false,
+            Ok(_) | Err((ErrorKind::ConnectionAborted, _)) if acceptor.accepts_all => {
+                self.ready.push_back((id, now));
+            }
+            Ok(_) | Err((ErrorKind::ConnectionAborted | ErrorKind::WouldBlock, _)) => {
+                acceptor.is_queued = false;
+            }
             Err((_, error)) => {
                 self.fd_reserve.release();
                 self.metrics.accept_errors.add(1);
                 acceptor.log_pause(error, now);
+                acceptor.watch(&self.poller, false);
                 self.paused.push_back((id, now + ACCEPT_PAUSE));
             }
         }
@@ -98,6 +112,9 @@ pub(super) struct Acceptor {
     route_by: RouteBy,
     /// It is ready or paused.
     is_queued: bool,
+    /// It goes on until no client is left, since its next event could be behind thousands of others.
+    /// A quiet worker accepts one and polls, which saves the call that finds none.
+    accepts_all: bool,
     throttle: Throttle,
     /// This field is last, so that it is dropped after our share of the listener.
     _on_stop: oneshot::Sender<()>,
@@ -116,6 +133,7 @@ impl Acceptor {
             listener,
             route_by,
             is_queued: false,
+            accepts_all: false,
             throttle: Throttle::default(),
             _on_stop: on_stop,
         })
@@ -131,6 +149,12 @@ impl Acceptor {
             port: self.address.port(),
             route_by: self.route_by,
         })
+    }
+
+    fn watch(&self, poller: &Poller, is_on: bool) {
+        if let Err(error) = poller.watch_listener(&self.listener, self.id, is_on) {
+            tracing::error!(port = self.address.port(), %error, "can't watch a listener");
+        }
     }
 
     fn log_pause(&self, error: &io::Error, now: Instant) {

@@ -44,7 +44,11 @@ struct Sessions {
 impl EventLoop {
     pub(super) fn new(number: usize, workers: Workers, shared: Arc<SessionShared>) -> Self {
         let handle = Arc::clone(workers.get(number));
-        let acceptors = Acceptors::new(shared.fd_reserve.clone(), shared.metrics.clone());
+        let acceptors = Acceptors::new(
+            handle.poller.clone(),
+            shared.fd_reserve.clone(),
+            shared.metrics.clone(),
+        );
         let scheduler = Scheduler::new(Arc::clone(&handle.poller), Instant::now());
         Self { handle, acceptors, sessions: Sessions { number, scheduler, workers, shared } }
     }
@@ -56,12 +60,13 @@ impl EventLoop {
             let notified = self.wait(&mut poll, &mut events);
             let now = Instant::now();
             self.sessions.scheduler.begin_round(now);
+            let count = events.iter().count();
             for event in &events {
                 match event.token().into() {
                     Source::Socket(id, side) => {
                         self.sessions.scheduler.handle_event(id, side, event)
                     }
-                    Source::Acceptor(id) => self.acceptors.handle_event(id, now),
+                    Source::Acceptor(id) => self.acceptors.handle_event(id, count == 1, now),
                     Source::Timer => lateness.handle_event(self.has_work()),
                     Source::Notifier => {}
                 }
@@ -71,7 +76,7 @@ impl EventLoop {
                 self.handle_commands(connections, now);
             }
             let began = backlog_began.take().unwrap_or(now);
-            if events.iter().count() == EVENTS_PER_ROUND && now < began + MAX_BACKLOG {
+            if count == EVENTS_PER_ROUND && now < began + MAX_BACKLOG {
                 backlog_began = Some(began);
             } else {
                 self.do_other_work(now, began);
@@ -133,10 +138,10 @@ impl EventLoop {
                         let _ = reply.send(Parked::new(session, Arc::clone(&self.handle)));
                     }
                 }
-                WorkerCommand::StartAcceptor(acceptor) => self.acceptors.start(*acceptor, now),
+                WorkerCommand::StartAcceptor(acceptor) => self.acceptors.start(*acceptor),
                 WorkerCommand::StopAcceptor(id) => {
                     let serve = |client| self.sessions.start(client, now);
-                    self.acceptors.stop(id, &self.handle.poller, serve);
+                    self.acceptors.stop(id, serve);
                 }
                 WorkerCommand::Heartbeat => {
                     self.sessions.scheduler.shrink();

@@ -12,7 +12,7 @@ use socket2::Socket;
 use tokio::sync::oneshot;
 
 use super::acceptor::Acceptor;
-use crate::proxy::poller::{AcceptorId, ConnectionId, Notifier, Poller, Source};
+use crate::proxy::poller::{AcceptorId, ConnectionId, Notifier, Poller};
 use crate::proxy::registry::Connection;
 use crate::proxy::session::Session;
 use crate::proxy::session::preread::RouteBy;
@@ -155,7 +155,7 @@ impl AcceptorHandle {
         let acceptor = Acceptor::new(Arc::clone(listener), route_by, on_stop)?;
         let id = acceptor.id;
         let address = acceptor.address;
-        worker.poller.register(listener, Source::Acceptor(id))?;
+        worker.poller.register_listener(listener, id)?;
         worker.send(WorkerCommand::StartAcceptor(Box::new(acceptor)));
         Ok(Self { id, address, worker: Arc::clone(worker), stopped: Some(stopped) })
     }
