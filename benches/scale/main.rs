@@ -39,7 +39,6 @@ async fn main() {
     }
     run!(
         size::routes,
-        size::connections,
         size::swaps,
         size::reloads,
         size::memory,

@@ -71,16 +71,6 @@ pub(crate) async fn routes(bench: &Bench) {
     .await;
 }
 
-pub(crate) async fn connections(bench: &Bench) {
-    let sizes = [100, bench.options.scaled(8000)];
-    compare_sizes(bench, "µs of CPU per round trip, by busy connections", sizes, async |count| {
-        let backends = Backends::start();
-        let proxy = bench.start(&sandbox(&backends, 1), "").await;
-        target(&proxy).round_trips(count, 256).await.cost(proxy.pid(), bench.options.span()).await
-    })
-    .await;
-}
-
 pub(crate) async fn swaps(bench: &Bench) {
     let backends = Backends::start();
     let proxy = bench.start(&sandbox(&backends, 10), "").await;

@@ -17,6 +17,10 @@ use hyper::http::HeaderValue;
 /// Expanding this much holds the main thread for some tens of microseconds.
 const CHUNK: usize = 32 * 1024;
 
+/// Room for a scrape of 10,000 tenants. Pages that stay empty cost nothing, whereas a buffer that
+/// grew would leave its earlier copies resident.
+const RESERVED: usize = 4 << 20;
+
 /// Its clones share their bytes.
 #[derive(Clone)]
 pub(super) enum Body {
@@ -30,7 +34,7 @@ impl Body {
     pub(super) fn compress(
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let encoder = GzEncoder::new(Vec::new(), Compression::new(2));
+        let encoder = GzEncoder::new(Vec::with_capacity(RESERVED), Compression::new(2));
         let mut writer = BufWriter::with_capacity(CHUNK, Counted { inner: encoder, bytes: 0 });
         write(&mut writer)?;
         let Counted { inner: encoder, bytes: plain_length } = writer.into_inner()?;

@@ -8,9 +8,10 @@ mod inspect;
 mod probe;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::admin::client::Client;
@@ -119,6 +120,14 @@ Examples:
   source <(messina completions bash)
   messina completions fish > ~/.config/fish/completions/messina.fish")]
     Completions { shell: clap_complete::Shell },
+
+    /// Write the man pages into a directory
+    #[command(
+        hide = true,
+        after_help = "Examples:
+  messina man /usr/local/share/man/man1"
+    )]
+    Man { directory: PathBuf },
 }
 
 #[derive(Args)]
@@ -171,6 +180,8 @@ fn execute(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "messina", &mut script);
             say(String::from_utf8(script)?)
         }
+        Command::Man { directory } => clap_mangen::generate_to(Cli::command(), &directory)
+            .with_context(|| format!("can't write man pages in {}", directory.display())),
     }
 }
 

@@ -157,6 +157,10 @@ impl Publisher {
             }
         }
 
+        // Other threads read these two apart. So doubt begins before the table that it concerns,
+        // and ends only once the table shows what was missed.
+        let is_in_doubt = store.as_ref().is_some_and(|store| store.is_in_doubt());
+        table.set_in_doubt(is_in_doubt || table.is_in_doubt());
         let sources = Sources { configured, store: store.as_deref() };
         self.is_stale |= self.builder.refresh(sources);
         if std::mem::take(&mut self.is_stale) {
@@ -167,8 +171,7 @@ impl Publisher {
             self.resolver.mark_published();
             metrics.table_swaps.add(1);
         }
-        // This comes second, so that doubt ends only once the table shows what was missed.
-        table.set_in_doubt(store.is_some_and(|store| store.is_in_doubt()));
+        table.set_in_doubt(is_in_doubt);
     }
 }
 

@@ -56,6 +56,12 @@ impl Channel {
         })
     }
 
+    /// `None` if the peer is in a process namespace that ours doesn't include.
+    pub(super) fn peer_pid(&self) -> Option<u32> {
+        let pid = self.stream.peer_cred().ok()?.pid()?;
+        u32::try_from(pid).ok().filter(|pid| *pid != 0)
+    }
+
     pub(super) fn into_stream(self) -> UnixStream {
         self.stream
     }

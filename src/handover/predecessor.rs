@@ -42,6 +42,10 @@ type CurrentHttpSockets<'a> = &'a dyn Fn() -> HttpSockets;
 pub(crate) struct Successor(Channel);
 
 impl Successor {
+    pub(crate) fn pid(&self) -> Option<u32> {
+        self.0.peer_pid()
+    }
+
     /// Returns whether the process with the listeners has said that it is stopping. Otherwise it
     /// has gone, or is of a release that doesn't say.
     pub(crate) async fn wait_for_stop(&mut self) -> bool {

@@ -59,7 +59,7 @@ impl HealthChecks {
 
     fn search(&self, queue: &mut Queue) {
         let (table, now) = (self.table.load(), Instant::now());
-        if table.routes_with_choice().next().is_some() {
+        if self.interval.is_some() || table.routes_with_choice().next().is_some() {
             check::prepare();
         }
         if !self.may_check() {

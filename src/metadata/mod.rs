@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use socket2::Socket;
 use tokio::net::TcpListener;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
@@ -24,11 +24,9 @@ use crate::lifecycle::{Lifecycle, State};
 use crate::net::tcp;
 use crate::proxy::Proxy;
 use crate::routing::LiveTable;
+use crate::tasks::start_low_priority_thread;
 use crate::telemetry::metrics::Metrics;
 use https::Service;
-
-/// Against a busy relay thread, this one then gets a tenth of a core.
-const NICENESS: i32 = 10;
 
 const REOPEN_PERIOD: Duration = Duration::from_secs(1);
 
@@ -53,20 +51,8 @@ impl MetadataServer {
         table: Arc<LiveTable>,
         metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>> {
-        let (started, when_started) = std::sync::mpsc::sync_channel(1);
-        std::thread::Builder::new().name("metadata".into()).spawn(move || {
-            // On Linux this applies to the calling thread alone.
-            let _ = rustix::process::nice(NICENESS);
-            let runtime = Builder::new_current_thread().enable_all().build();
-            match runtime {
-                Ok(runtime) => {
-                    let _ = started.send(Ok(runtime.handle().clone()));
-                    runtime.block_on(std::future::pending::<()>());
-                }
-                Err(error) => _ = started.send(Err(error)),
-            }
-        })?;
-        let runtime = when_started.recv()?.context("can't start the /metadata server")?;
+        let runtime =
+            start_low_priority_thread("metadata").context("can't start the /metadata server")?;
         let service = Arc::new(Service::new(settings, proxy, table, metrics));
         Ok(Arc::new(Self { address, runtime, service, listener: Mutex::default() }))
     }

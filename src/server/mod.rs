@@ -2,11 +2,14 @@
 
 mod backoff;
 mod linger;
+mod service_manager;
 mod shutdown;
 mod signals;
 mod startup;
 mod take_over;
+mod upgrade;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -27,11 +30,12 @@ use crate::routing::LiveTable;
 use crate::tasks::Tasks;
 use crate::telemetry::logging::Log;
 use crate::usage::Usage;
-use signals::{Signals, StopSignal};
+use signals::{Request, Signals, StopSignal};
+use upgrade::Upgrade;
 
 pub(crate) fn run(flags: Options) -> Result<()> {
     let fd_limit = FdLimit::raise();
-    // Everything but the relay runs on this thread.
+    // The admin server, drains and hand-overs run on this thread.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(start_and_run(flags, fd_limit));
     runtime.shutdown_background();
@@ -62,6 +66,7 @@ async fn start_and_run(flags: Options, fd_limit: FdLimit) -> Result<()> {
 
 struct Server {
     settings: StartupConfig,
+    config_file: Option<PathBuf>,
     lifecycle: Arc<Lifecycle>,
     tasks: Arc<Tasks>,
     table: Arc<LiveTable>,
@@ -100,11 +105,22 @@ impl Server {
         // Present while we have the listeners. A drain answers successors too, so this is no step.
         let mut successors: Option<Step<'_>> = None;
         let mut stop_signal = None;
+        let mut upgrade = Upgrade::default();
         loop {
             let event = tokio::select! {
                 biased;
                 Some(event) = OptionFuture::from(successors.as_mut()) => event,
-                signal = signals.next() => Event::Signal(signal),
+                request = signals.next() => match request {
+                    Request::Stop(signal) => Event::Signal(signal),
+                    Request::Upgrade => {
+                        self.begin_upgrade(&mut upgrade);
+                        continue;
+                    }
+                },
+                status = upgrade.exited() => {
+                    self.successor_exited(status);
+                    continue;
+                }
                 event = &mut step => event,
             };
             step = match event {
@@ -116,6 +132,7 @@ impl Server {
                 }
                 Event::SuccessorTookOver(successor) => {
                     successors = None;
+                    successor.pid().inspect(|pid| service_manager::report_successor(*pid));
                     self.let_go_of_listeners().await;
                     self.enter(State::HandedOver, self.retire(successor, stop_signal.is_none()))
                 }
@@ -130,6 +147,9 @@ impl Server {
                 Event::Signal(_) if stop_signal == Some(StopSignal::Interrupt) => break,
                 Event::Signal(signal) => {
                     stop_signal = Some(signal);
+                    if successors.is_some() {
+                        upgrade.call_off();
+                    }
                     self.enter(State::Stopping, self.stop(signal, successors.is_some()))
                 }
                 Event::Finished => {

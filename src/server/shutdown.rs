@@ -9,7 +9,7 @@ use tokio::time::{sleep, sleep_until};
 
 use super::backoff::Backoff;
 use super::signals::StopSignal;
-use super::{Event, Server};
+use super::{Event, Server, service_manager};
 use crate::drain::Cause;
 use crate::handover::{Handover, HttpSockets};
 
@@ -43,9 +43,13 @@ impl Server {
             delay = Duration::ZERO;
         }
         match &self.handover {
-            None => self.drain(delay).await,
+            None => {
+                service_manager::report_stopping();
+                self.drain(delay).await;
+            }
             Some(handover) if has_listeners => {
                 handover.announce_stop().await;
+                service_manager::report_stopping();
                 self.drain(delay).await;
             }
             Some(handover) => self.leave_take_over(handover, delay).await,

@@ -10,10 +10,15 @@ pub(super) enum StopSignal {
     Interrupt,
 }
 
+pub(super) enum Request {
+    Stop(StopSignal),
+    Upgrade,
+}
+
 pub(super) struct Signals {
     terminate: Signal,
     interrupt: Signal,
-    /// HAProxy and nginx give these a meaning, so a script may send one out of habit.
+    /// HAProxy and nginx give this a meaning, so a script may send it out of habit.
     user1: Signal,
     user2: Signal,
 }
@@ -31,21 +36,26 @@ impl Signals {
         Ok((signals, hangups))
     }
 
-    pub(super) async fn next(&mut self) -> StopSignal {
+    pub(super) async fn next(&mut self) -> Request {
         loop {
             tokio::select! {
-                _ = self.terminate.recv() => return StopSignal::Terminate,
-                _ = self.interrupt.recv() => return StopSignal::Interrupt,
+                _ = self.terminate.recv() => return Request::Stop(StopSignal::Terminate),
+                _ = self.interrupt.recv() => return Request::Stop(StopSignal::Interrupt),
                 _ = self.user1.recv() => tracing::warn!("SIGUSR1 ignored"),
-                _ = self.user2.recv() => tracing::warn!("SIGUSR2 ignored"),
+                _ = self.user2.recv() => return Request::Upgrade,
             }
         }
     }
 
     /// `None` if we are told to stop first. It is for work that comes before any connection.
     pub(super) async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let stopped = async {
+            while let Request::Upgrade = self.next().await {
+                tracing::warn!("SIGUSR2 ignored: this process is still starting");
+            }
+        };
         tokio::select! {
-            _ = self.next() => None,
+            () = stopped => None,
             done = work => Some(done),
         }
     }

@@ -4,12 +4,12 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::{Event, Server};
+use super::{Event, Server, service_manager};
 use crate::admin::{Admin, AdminListeners};
 use crate::config::{Config, Options};
 use crate::discovery::Discovery;
@@ -21,7 +21,7 @@ use crate::lifecycle::Lifecycle;
 use crate::metadata::MetadataServer;
 use crate::proxy::{FdLimit, Proxy};
 use crate::routing::{LiveTable, SharedState};
-use crate::tasks::Tasks;
+use crate::tasks::{Tasks, start_low_priority_thread};
 use crate::telemetry::figures::{NewFigures, Subject};
 use crate::telemetry::logging::LogFigures;
 use crate::telemetry::metrics::Metrics;
@@ -95,9 +95,13 @@ impl Server {
         };
         let metadata = settings.metadata_listen.map(start_metadata).transpose()?;
 
+        // A change of routes should delay neither a query, nor a probe or a hand-over.
+        let discovery_thread =
+            start_low_priority_thread("discovery").context("can't start discovery")?;
         let mut api = None;
         if settings.kubernetes.is_some() || settings.node.is_some() {
-            api = Some(Api::connect(settings.timeouts.api, metrics.clone()).await?);
+            let connecting = Api::connect(settings.timeouts.api, metrics.clone());
+            api = Some(discovery_thread.spawn(connecting).await??);
         }
         let discovery = Discovery {
             table: table.clone(),
@@ -106,8 +110,10 @@ impl Server {
             asks_clusters: true,
         };
         let config_file = flags.config.clone();
-        let (backend_names, learnt) =
-            discovery.start(flags, config, api.as_ref(), hangups, &tasks)?;
+        let (backend_names, learnt) = {
+            let _in_thread = discovery_thread.enter();
+            discovery.start(flags, config, api.as_ref(), hangups, &tasks)?
+        };
         let node = match api.as_ref().zip(settings.node.as_ref()) {
             Some((api, settings)) => drain::follow_node(api, settings, &drains, &lifecycle, &tasks),
             None => watch::channel(NodeVerdict::Serve).1,
@@ -129,6 +135,7 @@ impl Server {
 
         Ok(Self {
             settings,
+            config_file,
             lifecycle,
             tasks,
             table,
@@ -177,6 +184,7 @@ impl Server {
         let _ = self.admin_listeners.open_missing();
         let capacity = self.proxy.stats().capacity;
         tracing::info!(version = env!("CARGO_PKG_VERSION"), capacity, "serving");
+        service_manager::report_serving();
         if let Some(handover) = &self.handover {
             handover.prune_standbys().await;
         }

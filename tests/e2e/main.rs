@@ -16,6 +16,7 @@ mod drain;
 mod drain_changes;
 mod drivers;
 mod handover;
+mod in_place;
 mod interceptor;
 mod kubernetes;
 mod kubernetes_clusters;

@@ -28,7 +28,7 @@ async fn sighup_and_the_user_signals_kill_nothing_during_the_start_or_after_it()
 
     let proxy = proxy.serving().await;
     proxy.signal(Signal::USR2);
-    proxy.expect_log("SIGUSR2 ignored").await;
+    proxy.expect_log("SIGUSR2 ignored: an upgrade needs").await;
     assert!(proxy.is_ready().await);
 }
 

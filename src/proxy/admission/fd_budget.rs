@@ -62,7 +62,7 @@ impl FdLimit {
 
     pub(in crate::proxy) fn budget(self, workers: usize) -> FdBudget {
         // The standard streams, the event loops and the reserve.
-        let fixed = 24 + 4 * workers;
+        let fixed = 28 + 4 * workers;
         // Admin callers, discovery, health checks and hand-over. From a limit of 512, name lookups
         // need under half.
         let control = (self.0 / 16).min(256).max(SystemResolver::max_descriptors(self.0));

@@ -1,0 +1,95 @@
+//! SIGUSR2: starts the binary that is now at our path, with our arguments, as our successor.
+//!
+//! From there on it is an ordinary hand-over.
+
+use std::ffi::OsStr;
+use std::future::pending;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, PathBuf};
+use std::process::ExitStatus;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::{Child, Command};
+
+use super::{Server, service_manager};
+use crate::lifecycle::State;
+
+/// The successor that we have started, until it exits.
+#[derive(Default)]
+pub(super) struct Upgrade(Option<Child>);
+
+impl Upgrade {
+    /// It is safe to cancel, and never returns while there is no successor.
+    pub(super) async fn exited(&mut self) -> io::Result<ExitStatus> {
+        let Some(child) = &mut self.0 else {
+            return pending().await;
+        };
+        let status = child.wait().await;
+        self.0 = None;
+        status
+    }
+
+    /// Whoever stops us means to stop the proxy, and doesn't know of a successor that is starting.
+    pub(super) fn call_off(&self) {
+        if let Some(pid) = self.pid().and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    }
+
+    fn pid(&self) -> Option<u32> {
+        self.0.as_ref()?.id()
+    }
+}
+
+impl Server {
+    pub(super) fn begin_upgrade(&self, upgrade: &mut Upgrade) {
+        if let Err(reason) = self.check_upgrade(upgrade) {
+            return tracing::warn!("SIGUSR2 ignored: {reason}");
+        }
+        match start_successor() {
+            Ok(child) => {
+                tracing::info!(pid = child.id(), "started a successor");
+                upgrade.0 = Some(child);
+            }
+            Err(error) => self.upgrade_failed(&format!("{error:#}")),
+        }
+    }
+
+    pub(super) fn successor_exited(&self, status: io::Result<ExitStatus>) {
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+        // In any other state it has taken over, or we have told it to stop.
+        if self.lifecycle.state() == State::Serving {
+            self.upgrade_failed(&format!("the successor ended with {status}"));
+        }
+    }
+
+    fn check_upgrade(&self, upgrade: &Upgrade) -> Result<()> {
+        ensure!(self.handover.is_some(), "an upgrade needs --handover");
+        ensure!(self.lifecycle.state() == State::Serving, "this process is not the one serving");
+        ensure!(std::process::id() != 1, "a container ends with its first process");
+        let is_pipe = |file: &PathBuf| file.metadata().is_ok_and(|file| !file.is_file());
+        ensure!(
+            !self.config_file.as_ref().is_some_and(is_pipe),
+            "--config is a pipe, which can be read only once"
+        );
+        if let Some(pid) = upgrade.pid() {
+            bail!("process {pid} is still starting as our successor");
+        }
+        Ok(())
+    }
+
+    fn upgrade_failed(&self, cause: &str) {
+        tracing::error!("upgrade failed; still serving: {cause}");
+        service_manager::report_failed_upgrade(cause);
+    }
+}
+
+fn start_successor() -> Result<Child> {
+    // This is the path that we were started by. `current_exe` would give the file that it led to
+    // then, and miss a symlink that has been moved since.
+    let program = path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))?;
+    let started = Command::new(&program).args(std::env::args_os().skip(1)).spawn();
+    started.with_context(|| format!("can't start {}", program.display()))
+}
