@@ -21,6 +21,7 @@ pub(super) fn run(flags: &Options) -> Result<()> {
 
     let table = preview(&config)?;
     let warnings = [
+        repeated_listeners(&config.startup),
         refusals(&table),
         unused_tenants(&config, &table),
         repeated_backends(&config),
@@ -42,7 +43,8 @@ fn port_clashes(startup: &StartupConfig) -> Vec<String> {
         // `[::]` leaves IPv4 to another `--listen` address that has its port.
         let has_ipv4_twin =
             startup.listen.iter().any(|other| other.is_ipv4() && other.port() == address.port());
-        let earlier = startup.listen[..index].iter().filter(|it| it.is_ipv4() == address.is_ipv4());
+        let earlier = startup.listen[..index].iter();
+        let earlier = earlier.filter(|it| it.is_ipv4() == address.is_ipv4() && **it != address);
         let admin = Some(&startup.admin).filter(|admin| match admin.is_ipv4() {
             true => address.is_ipv4() || (address.ip().is_unspecified() && !has_ipv4_twin),
             false => address.is_ipv6() || admin.ip().is_unspecified(),
@@ -55,6 +57,13 @@ fn port_clashes(startup: &StartupConfig) -> Vec<String> {
         }
     }
     clashes
+}
+
+/// `run` listens there once, but another port was most likely meant.
+fn repeated_listeners(startup: &StartupConfig) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let repeats = startup.listen.iter().filter(|address| !seen.insert(*address));
+    repeats.map(|address| format!("--listen {address} is given twice")).collect()
 }
 
 fn refusals(table: &Table) -> Vec<String> {

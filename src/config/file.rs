@@ -184,7 +184,15 @@ mod tests {
             ("listen: 192.0.2.1:1", "f.yaml: line 1: expected a list"),
             ("// note\n{}", "f.yaml: line 1: expected `key: value`"),
             ("routes:\n", "f.yaml: line 1: `routes` has no value"),
-            ("workers: 1\nworker: 2", "f.yaml: line 2: unknown field `worker`"),
+            (
+                "workers: 1\nworker: 2",
+                "f.yaml: line 2: unknown field `worker`; did you mean `workers`?",
+            ),
+            (
+                "drain-delay: 1s",
+                "f.yaml: line 1: unknown field `drain-delay`; did you mean `drainDelay`?",
+            ),
+            ("tenants: {a: {}, ' a': {}}", "f.yaml: line 1: duplicate tenant \"a\""),
             ("workers: 1\ndrainDelay: 15", "f.yaml: line 2: \"15\" is not a duration"),
             ("workers: 1\nworkers: 2", "f.yaml: line 2: duplicate"),
             (&format!("{route}  tennant: x"), "f.yaml: line 4: unknown field `tennant`"),
@@ -207,6 +215,7 @@ mod tests {
         for text in ["\nworkers:\u{a0}1", "routes:\n\u{a0} - host: a"] {
             assert!(parse(text.as_bytes()).unwrap_err().contains("line 2 has U+00A0"), "{text:?}");
         }
+        assert!(parse("work\u{200b}ers: 1".as_bytes()).unwrap_err().contains("U+200B"));
         assert!(parse(b"a: 1\n\xff").unwrap_err().contains("line 2: the file is not UTF-8"));
     }
 

@@ -74,6 +74,9 @@ fn explain(error: &rustls::Error) -> String {
         AlertReceived(AlertDescription::CertificateExpired) => {
             "the node says that the client certificate has expired".into()
         }
+        AlertReceived(AlertDescription::UnrecognisedName) => {
+            "the server does not know this name; is it a proxy, and not a node?".into()
+        }
         AlertReceived(alert) => format!(
             "the node refused the handshake ({alert:?}); does it trust the client certificate?"
         ),

@@ -187,7 +187,8 @@ fn log_changes(previous: &Table, next: &Table) {
     if previous.tenant_source_lists != next.tenant_source_lists {
         log_unused_source_lists(next);
     }
-    if previous.limits.tenants != next.limits.tenants {
+    let has_new_config = !Arc::ptr_eq(&previous.limits, &next.limits);
+    if has_new_config && previous.limits.tenants != next.limits.tenants {
         log_unused_limits(next);
     }
     log_suspensions(previous, next);

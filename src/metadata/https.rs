@@ -17,7 +17,7 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -27,7 +27,9 @@ use super::answer;
 use super::callers::{Caller, Callers};
 use super::pacer::Pacer;
 use crate::config::StartupConfig;
+use crate::protocol::hello::UNRECOGNIZED_NAME;
 use crate::protocol::proxy_header::{self, HeaderError};
+use crate::protocol::sent::Sent;
 use crate::proxy::Proxy;
 use crate::routing::{Cluster, Host, LiveTable, RateLimiter, Table};
 use crate::telemetry::metrics::{MetadataOutcome as Outcome, Metrics};
@@ -36,6 +38,9 @@ use crate::telemetry::refusal_log::RefusalLog;
 /// The most that rustls buffers of a handshake message.
 const MAX_HELLO_BYTES: usize = 64 << 10;
 const MAX_HEADER_BYTES: usize = 16 << 10;
+
+/// A driver's hello fits.
+const FIRST_READ_BYTES: usize = 4 << 10;
 
 /// All that a caller may send: a hello, a certificate and a request.
 const MAX_CALL_BYTES: u64 = 96 << 10;
@@ -60,6 +65,14 @@ pub(super) struct Service {
 }
 
 struct Failure(Outcome, String);
+
+/// What is known of a call so far, for its line in the log.
+#[derive(Default)]
+struct Known {
+    tenant: Option<Arc<str>>,
+    /// The caller's first bytes. They nearly always hold the whole hello.
+    received: Vec<u8>,
+}
 
 impl Service {
     pub(super) fn new(
@@ -118,45 +131,61 @@ impl Service {
         mut caller: Caller,
         when_shed: oneshot::Receiver<()>,
     ) {
-        let mut tenant = None;
+        let mut known = Known::default();
         let result = tokio::select! {
             biased;
             _ = when_shed => Ok(Outcome::Shed),
-            result = timeout(self.call_timeout, self.call(stream, peer, &mut caller, &mut tenant)) => {
+            result = timeout(self.call_timeout, self.call(stream, peer, &mut caller, &mut known)) => {
                 result.unwrap_or(Ok(Outcome::Timeout))
             }
         };
         let outcome = result.unwrap_or_else(|Failure(outcome, error)| {
+            let Known { tenant, received } = known;
             let admitted = self.refusal_log.admit(tenant.as_ref(), outcome.label(), Instant::now());
             if let Some(suppressed) = admitted {
-                let (outcome, tenant) = (outcome.label(), tenant.as_deref());
-                tracing::warn!(%peer, outcome, tenant, error, suppressed, "a /metadata call failed");
+                let sent = Sent::of(&received);
+                tracing::warn!(
+                    %peer,
+                    outcome = outcome.label(),
+                    tenant = tenant.as_deref(),
+                    sent_name = sent.name.map(display),
+                    sent_bytes = sent.bytes.map(display),
+                    error,
+                    suppressed,
+                    "a /metadata call failed"
+                );
             }
             outcome
         });
         self.metrics.metadata_calls(outcome).add(1);
     }
 
-    /// Sets `tenant` as soon as it is known, for the log.
     async fn call(
         &self,
         stream: TcpStream,
         peer: IpAddr,
         caller: &mut Caller,
-        tenant: &mut Option<Arc<str>>,
+        Known { tenant, received }: &mut Known,
     ) -> Result<Outcome, Failure> {
         let _ = stream.set_nodelay(true);
         let (reader, writer) = stream.into_split();
         let mut reader = reader.take(MAX_CALL_BYTES);
-        let Some((client, received)) = self.read_start(&mut reader, peer).await? else {
+        let Some(client) = self.read_start(&mut reader, peer, received).await? else {
             return Ok(Outcome::Closed);
         };
-        let stream = tokio::io::join(received.as_slice().chain(reader), writer);
-        let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await;
+        let mut stream = tokio::io::join(received.as_slice().chain(reader), writer);
+        let hello = LazyConfigAcceptor::new(Acceptor::default(), &mut stream).await;
         let hello = hello.map_err(|error| Failure(Outcome::BadHello, error.to_string()))?;
 
-        let (domain, tls) =
-            self.choose_cluster(hello.client_hello().server_name(), client, tenant)?;
+        let chosen = self.choose_cluster(hello.client_hello().server_name(), client, tenant);
+        let (domain, tls) = match chosen {
+            Err(failure @ Failure(Outcome::UnknownName, _)) => {
+                drop(hello);
+                let _ = stream.write_all(&UNRECOGNIZED_NAME).await;
+                return Err(failure);
+            }
+            chosen => chosen?,
+        };
 
         let turn = caller.mark_hello_sent(client);
         // `into_stream` may sign before it returns, so it is called within the paced future.
@@ -165,26 +194,27 @@ impl Service {
         self.serve_request(stream, &domain).await
     }
 
-    /// Returns the client, and the bytes that follow any PROXY header. `None` if the caller left
-    /// without a word, as a health check does.
+    /// Returns the client, and leaves in `received` the bytes that follow any PROXY header. `None`
+    /// if the caller left without a word, as a health check does.
     async fn read_start(
         &self,
         reader: &mut (impl AsyncRead + Unpin),
         peer: IpAddr,
-    ) -> Result<Option<(IpAddr, Vec<u8>)>, Failure> {
+        received: &mut Vec<u8>,
+    ) -> Result<Option<IpAddr>, Failure> {
         let is_balancer = self.balancers.iter().any(|network| network.contains(&peer));
-        let mut received = Vec::new();
-        while let Ok(1..) = reader.read_buf(&mut received).await {
+        received.reserve(FIRST_READ_BYTES);
+        while let Ok(1..) = reader.read_buf(received).await {
             if !is_balancer {
-                return Ok(Some((peer, received)));
+                return Ok(Some(peer));
             }
-            match proxy_header::read(&received) {
+            match proxy_header::read(received) {
                 Ok(Some(header)) if header.length < received.len() => {
-                    let client = header.ends.map_or(peer, |ends| ends.source.ip());
-                    return Ok(Some((client, received.split_off(header.length))));
+                    received.drain(..header.length);
+                    return Ok(Some(header.ends.map_or(peer, |ends| ends.source.ip())));
                 }
                 Ok(_) => {}
-                Err(HeaderError::Missing) => return Ok(Some((peer, received))),
+                Err(HeaderError::Missing) => return Ok(Some(peer)),
                 Err(error) => return Err(Failure(Outcome::BadHello, error.to_string())),
             }
         }

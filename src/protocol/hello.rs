@@ -14,6 +14,10 @@ const CLIENT_HELLO: u8 = 1;
 /// What fits in rustls's 64 KiB buffer, less the headers of the four records that carry it.
 const MAX_MESSAGE: usize = 0xffff - 4 * RECORD_HEADER;
 
+/// The answer to a name that is not served. It is an alert record of TLS 1.2, which TLS 1.3 uses
+/// too, and holds `fatal` and `unrecognized_name`.
+pub(crate) const UNRECOGNIZED_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
+
 /// Reads a ClientHello as it arrives, in any number of segments and records.
 ///
 /// Records are joined here and rustls sees only the whole message. That keeps the work linear in

@@ -11,12 +11,12 @@ const MAX_BYTES: usize = 32;
 /// A little over the longest valid name.
 const MAX_NAME: usize = 256;
 
-pub(crate) enum Sent {
+/// It has one of the two, unless the client sent nothing.
+pub(crate) struct Sent {
     /// The server name of a whole hello, in its own case and with any final dot.
-    Name(Excerpt),
+    pub(crate) name: Option<Excerpt>,
     /// The start of anything else.
-    Bytes(Excerpt),
-    Nothing,
+    pub(crate) bytes: Option<Excerpt>,
 }
 
 /// It prints as one word of ASCII, so that it can't pass for another field of the line.
@@ -29,14 +29,12 @@ impl Sent {
     pub(crate) fn of(received: &[u8]) -> Self {
         let mut reader = HelloReader::default();
         let hello = reader.join_records(received).ok().flatten();
-        match hello.and_then(|hello| extensions::server_name(hello.message)) {
-            Some(name) => Self::Name(Excerpt::new(name, MAX_NAME)),
-            None if received.is_empty() => Self::Nothing,
-            None if proxy_header::has_signature(received) => {
-                Self::Bytes(Excerpt::new(received, proxy_header::MAX_V1_LENGTH))
-            }
-            None => Self::Bytes(Excerpt::new(received, MAX_BYTES)),
+        if let Some(name) = hello.and_then(|hello| extensions::server_name(hello.message)) {
+            return Self { name: Some(Excerpt::new(name, MAX_NAME)), bytes: None };
         }
+        let is_header = proxy_header::has_signature(received);
+        let max = if is_header { proxy_header::MAX_V1_LENGTH } else { MAX_BYTES };
+        Self { name: None, bytes: (!received.is_empty()).then(|| Excerpt::new(received, max)) }
     }
 }
 

@@ -268,3 +268,13 @@ async fn a_scrape_has_every_series_once_whether_or_not_it_is_compressed() {
         assert!(head.starts_with("http/1.1 200") && body.is_empty(), "{head}");
     }
 }
+
+#[tokio::test]
+async fn each_process_figure_has_its_standard_name_and_ours() {
+    let (proxy, _backend) = one_route("").await;
+    let text = proxy.http("GET /metrics").await.1;
+    let series = |prefix| text.lines().filter_map(move |line| line.strip_prefix(prefix));
+    let standard: Vec<_> = series("process_").collect();
+    assert!(standard.iter().any(|line| line.starts_with("resident_memory_bytes ")), "{text}");
+    assert_eq!(standard, series("messina_process_").collect::<Vec<_>>());
+}

@@ -58,6 +58,11 @@ async fn a_connection_keeps_its_id_through_upgrades_and_a_rollback_and_ends_once
     assert_eq!(record["to_backend"], Hello::new("a.test").bytes().len());
     assert_eq!(record["to_client"], 8);
     assert_eq!(record["longest_wait"], listed["longestWaitSeconds"]);
+    let [opening] = records(&first, "connection opened").try_into().unwrap();
+    for field in ["id", "client", "tenant", "name", "backend", "source"] {
+        assert_eq!(opening[field], record[field], "{field}");
+    }
+    assert!(!second.has_logged("connection opened") && !third.has_logged("connection opened"));
     assert!(!first.has_logged("connection ended") && !third.has_logged("connection ended"));
 }
 
@@ -93,9 +98,9 @@ async fn the_record_of_a_drained_connection_says_which_drain_closed_it() {
         }
         expect_closed(&mut client).await;
         drop(client);
-        let record = proxy.expect_log(&format!("\"name\":\"{name}\"")).await;
+        let record = proxy.expect_log(&format!("\"cause\":\"{cause}\",\"started")).await;
         let record: Value = serde_json::from_str(&record).unwrap();
-        assert_eq!([&record["outcome"], &record["cause"]], ["drained", cause]);
+        assert_eq!([&record["outcome"], &record["name"]], ["drained", name]);
     }
 }
 

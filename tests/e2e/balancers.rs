@@ -129,7 +129,7 @@ async fn a_bare_host_id_is_an_alias_on_request() {
     let id = "11111111-2222-4333-8444-555555555555";
     let config = routes(&[(&format!("{id}.cql.a.test"), &[backend.address])]);
     let proxy = Messina::start(&config, "").await;
-    expect_closed(&mut proxy.send_hello(id).await).await;
+    expect_unrecognized(&mut proxy.send_hello(id).await).await;
     proxy.reconfigure(&format!("{config}bareHostIds: true")).await;
     proxy.pair(id, &backend).await;
 }

@@ -1,6 +1,6 @@
-//! What the command line says about a cluster's login, before any file is opened.
+//! What the command line and the metrics say about a cluster's login.
 
-use crate::clusters::{blog, entry, expect_listed, expect_up, shop};
+use crate::clusters::{blog, entry, expect_listed, expect_up, sandbox_for, shop, write};
 use crate::prelude::*;
 use crate::support::process::output;
 
@@ -50,4 +50,21 @@ async fn help_does_not_print_a_secret_that_was_pasted_in_place_of_its_path() {
         assert!(is_ok && said.contains("[env: MESSINA_"), "{said}");
         assert!(!said.contains("hunter2"), "{said}");
     }
+}
+
+#[tokio::test]
+async fn the_expiry_of_a_logins_certificates_is_exported_and_follows_a_renewal() {
+    const EXPIRY: &str = "login_certificate_expiry_timestamp_seconds domain=cql.shop.test";
+    let cluster = shop(1);
+    let sandbox = sandbox_for(&cluster, "login: {ca: ca.crt, cert: client.crt, key: client.key}");
+    let proxy = sandbox.start("").await;
+    for (year, timestamp) in [(2090, 3_786_912_000_u32), (2100, 4_102_444_800)] {
+        let end = rcgen::date_time_ymd(year, 1, 1);
+        let issued = cluster.pki.issue(&[], |params| params.not_after = end);
+        write(&proxy, "client.crt", &issued.certificate);
+        write(&proxy, "client.key", &issued.key);
+        proxy.expect_metric(&format!("{EXPIRY} certificate=client"), timestamp).await;
+    }
+    let end_of_ca = rcgen::CertificateParams::default().not_after.unix_timestamp();
+    assert_eq!(proxy.metric(&format!("{EXPIRY} certificate=ca")).await, end_of_ca as f64);
 }

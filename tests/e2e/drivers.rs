@@ -98,6 +98,7 @@ async fn probe_names_the_step_that_failed_and_the_likely_cause() {
         ("cql.shop.test --via no-port".into(), "resolve", "needs a host and a port"),
         (format!("cql.shop.test --via {}", refusing()), "connect", "nothing listens"),
         (format!("unknown.test {via}"), "tls", "no route for this name"),
+        (format!("unknown.test {via}"), "tls", "fatal alert: UnrecognisedName"),
         (format!("misnamed.test --ca ca.crt {via}"), "tls", "dnsDomains"),
         (format!("x.cql.shop.test --ca ca.crt {via}"), "tls", "not this cluster's CA"),
         (format!("silent.test --timeout 1s {via}"), "tls", "stalled"),

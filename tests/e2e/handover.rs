@@ -96,6 +96,9 @@ async fn adopted_connections_keep_their_state_and_are_like_any_other() {
     upgrade(&mut proxy, &format!("{FLAGS} --max-tenant-connections 1")).await;
     let mut after = proxy.json("/connections").await;
     assert!(after[0]["ageSeconds"].take().as_f64() > before[0]["ageSeconds"].take().as_f64());
+    for measured in ["idleSeconds", "clientRttSeconds", "backendRttSeconds"] {
+        assert!(before[0][measured].take().is_f64() && after[0][measured].take().is_f64());
+    }
     assert_eq!(after, before);
 
     assert_eq!(proxy.metric("connections_adopted_total").await, 1.0);
@@ -133,7 +136,7 @@ async fn a_rollback_takes_the_connections_back_and_restores_the_earlier_settings
         sandbox.start(&format!("{FLAGS} --config bad.yaml --removal-grace 1h")).await;
     original.expect_log("waiting for SIGTERM").await;
     upgraded.expect_metric("drain_connections_remaining cause=route_removed", 1).await;
-    expect_closed(&mut upgraded.send_hello("b.test").await).await;
+    expect_unrecognized(&mut upgraded.send_hello("b.test").await).await;
     assert!(TcpStream::connect(sandbox.on_port(29144)).await.is_err());
     let (mut new_client, mut new_server) = upgraded.pair("a.test", &backend).await;
 

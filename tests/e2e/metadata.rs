@@ -112,9 +112,13 @@ async fn the_server_name_chooses_the_cluster_and_its_certificate() {
         assert!(call(&proxy, &client, SHOP, line).await.unwrap().contains(status), "{line}");
     }
     for name in ["other.test", "192.0.2.1"] {
-        assert!(call(&proxy, &client, name, "GET /metadata").await.is_err(), "{name}");
+        let error = call(&proxy, &client, name, "GET /metadata").await.unwrap_err();
+        assert!(error.to_string().contains("UnrecognisedName"), "{name}: {error}");
     }
     proxy.expect_metric("metadata_requests_total outcome=unknown_name", 2).await;
+    proxy.expect_log("sent_name=other.test ").await;
+    connect(proxy.on_port(PORT)).await.write_all(b"GET /metadata HTTP/1.1\r\n").await.unwrap();
+    proxy.expect_log(r"sent_bytes=GET\x20/metadata\x20HTTP/1.1\r\n ").await;
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ async fn an_exact_name_beats_a_wildcard_whatever_its_case() {
     let proxy = Messina::start(&config, "").await;
     proxy.pair("DB.A.Test.", &exact).await;
     proxy.pair("other.a.test", &wildcard).await;
-    expect_closed(&mut proxy.send_hello("two.labels.a.test").await).await;
+    expect_unrecognized(&mut proxy.send_hello("two.labels.a.test").await).await;
 }
 
 #[tokio::test]
@@ -127,7 +127,10 @@ async fn each_refusal_is_closed_counted_and_explained() {
         let mut client = proxy.connect().await;
         client.write_all(&bytes).await.unwrap();
         proxy.signal(Signal::CONT);
-        expect_closed(&mut client).await;
+        match outcome {
+            "unknown_name" | "no_name" => expect_unrecognized(&mut client).await,
+            _ => expect_closed(&mut client).await,
+        }
         proxy.expect_ended(outcome, 1).await;
         assert!(proxy.expect_log(outcome).await.contains(words), "{outcome}");
     }
@@ -140,7 +143,7 @@ async fn probes_are_not_logged_and_a_flood_is_logged_sparingly() {
     reset(proxy.connect().await);
     proxy.expect_ended("probe", 2).await;
     for number in 0..200 {
-        expect_closed(&mut proxy.send_hello(&format!("n{number}.test")).await).await;
+        expect_unrecognized(&mut proxy.send_hello(&format!("n{number}.test")).await).await;
     }
     proxy.expect_ended("unknown_name", 200).await;
     let (status, metrics) = proxy.http("GET /metrics").await;

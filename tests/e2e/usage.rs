@@ -70,7 +70,7 @@ async fn under_traffic_no_scrape_falls_and_both_totals_are_exact_through_upgrade
     for modes in [[Steady, Steady], [Stalled, Slow], [Steady, HalfClosed]].repeat(2) {
         traffic.add(sandbox.pair("a.test", &backend).await, modes);
     }
-    expect_closed(&mut sandbox.send_hello("unknown.test").await).await;
+    expect_unrecognized(&mut sandbox.send_hello("unknown.test").await).await;
 
     let mut last = BTreeMap::new();
     let scrapes = async {

@@ -79,7 +79,7 @@ impl Cause {
             }
             Self::NoRoute => {
                 "the proxy has no route for this name, can't reach its backend, is at a limit, \
-                 or does not admit your address: see `messina routes` and its log"
+                 or does not admit your address: see `messina routes NAME` and its log"
             }
             Self::NotTls => {
                 "the backend does not speak TLS on that port: is it the plain CQL port?"

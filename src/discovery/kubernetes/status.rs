@@ -210,7 +210,8 @@ impl Writer {
         }
         let table = self.table.load();
         let now = Instant::now();
-        let mut due: HashSet<_> = table.rejections().map(|it| (it.source.clone(), it.kind.clone())).collect();
+        let mut due: HashSet<_> =
+            table.rejections().map(|it| (it.source.clone(), it.kind.clone())).collect();
         self.next_event.retain(|subject, at| due.contains(subject) && now < *at);
         due.retain(|subject| !self.next_event.contains_key(subject));
         let is_denied = |object: &ObjectRef| table.forbidden_tenants.contains(&*object.namespace);

@@ -1,10 +1,8 @@
-//! The one thing that the proxy itself ever says to a client.
+//! Decides which refused clients get a TLS alert. The proxy says nothing else to a client itself.
 
 use super::preread::{Preread, RouteBy};
+use crate::protocol::hello::UNRECOGNIZED_NAME;
 use crate::telemetry::stats::Outcome;
-
-/// An alert record of TLS 1.2, which TLS 1.3 uses too: two bytes, `fatal` and `unrecognized_name`.
-const UNRECOGNIZED_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 
 /// Tells a TLS client that its name has no route. A bare close looks like a fault of the network.
 pub(super) fn send_if_due(preread: &mut Preread, outcome: Outcome) {

@@ -96,7 +96,7 @@ impl ConnectionGuard {
         connection.set_link(Arc::clone(new), Arc::clone(backend));
         self.backend = Some(backend.acquire());
         self.route = Some(Arc::clone(new));
-        tracing::debug!(id = %self.id(), tenant = &*new.spec.tenant, "following its route to a new owner");
+        tracing::debug!(id = %self.id(), tenant = &*new.spec.tenant, "its route has a new owner");
         self.log_change_of_tenant(&old);
     }
 
@@ -186,7 +186,7 @@ impl ConnectionGuard {
             return;
         };
         let now = Instant::now();
-        tracing::debug!(id = %self.id(), after = ?(now - times.first_dial), "the backend has answered");
+        tracing::debug!(id = %self.id(), after = ?(now - times.first_dial), "backend answered");
         route.count(|stats| stats.health.first_bytes.add(now - times.first_dial));
         if let Some(stats) = &backend.stats {
             stats.first_bytes.add(now - times.last_dial);

@@ -68,7 +68,7 @@ impl Session {
 
         let audit_id = shared.audit_ids.issue(Duration::ZERO);
         let guard = ConnectionGuard::new(shared, audit_id, peer, port, now);
-        tracing::debug!(id = %audit_id, %peer, port, expects_proxy_header = is_from_balancer, "client accepted");
+        tracing::debug!(id = %audit_id, %peer, port, is_from_balancer, "client accepted");
         let stage = Stage::preread(&guard, socket, state);
         Box::new(Self { guard, stage, is_shared: false, backend_has_keepalive: false })
     }

@@ -84,7 +84,8 @@ impl Preread {
     ) -> Poll<Result<Arc<Route>, End>> {
         let name = ready!(self.read(guard, context))?;
         if let Some(name) = name.as_deref() {
-            tracing::debug!(id = %guard.id(), name, bytes = self.state.received.len(), "hello read");
+            let bytes = self.state.received.len();
+            tracing::debug!(id = %guard.id(), name, bytes, "hello read");
         }
         guard.hello_is_over();
         if !self.is_large() {

@@ -42,11 +42,7 @@ impl ConnectionGuard {
         else {
             return;
         };
-        let (sent_name, sent_bytes) = match Sent::of(received) {
-            Sent::Name(name) => (Some(name), None),
-            Sent::Bytes(bytes) => (None, Some(bytes)),
-            Sent::Nothing => (None, None),
-        };
+        let sent = Sent::of(received);
         tracing::warn!(
             outcome,
             id = %self.connection.audit_id,
@@ -54,8 +50,8 @@ impl ConnectionGuard {
             tenant = self.tenant(),
             name = self.connection.name(),
             port = self.connection.port,
-            sent_name = sent_name.map(display),
-            sent_bytes = sent_bytes.map(display),
+            sent_name = sent.name.map(display),
+            sent_bytes = sent.bytes.map(display),
             cause = cause.map(display),
             suppressed = (suppressed > 0).then_some(suppressed),
             "connection refused"
