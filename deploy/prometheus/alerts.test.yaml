@@ -2,6 +2,53 @@
 # In each case one subject must fire, and another that comes close must not.
 rule_files: [alerts.yaml]
 tests:
+  - name: MessinaReplicaDown
+    interval: 1m
+    input_series:
+      - {series: 'up{job="messina/messina", instance="never up"}', values: 0x20}
+      - {series: 'up{job="messina/messina", instance="restarting"}', values: 1x17 0x2}
+      - {series: 'up{job="hosts", instance="a"}', values: 1x4 0x15}
+      - {series: 'messina_build_info{job="hosts", instance="a"}', values: 1x4 stale}
+      - {series: 'up{job="hosts", instance="another program"}', values: 1x4 0x15}
+    alert_rule_test:
+      - alertname: MessinaReplicaDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: messina/messina, instance: never up, severity: warning}
+            exp_annotations:
+              summary: "never up has not answered Prometheus for 5 minutes"
+              runbook_url: docs/troubleshooting.md#messinareplicadown
+          - exp_labels: {job: hosts, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a has not answered Prometheus for 5 minutes"
+              runbook_url: docs/troubleshooting.md#messinareplicadown
+
+  - name: MessinaReplicasDisagree
+    interval: 1m
+    input_series:
+      - {series: 'messina_routes_digest{job="different", instance="a"}', values: 281474976710654x20}
+      - {series: 'messina_routes_digest{job="different", instance="b"}', values: 281474976710655x20}
+      - {series: 'messina_routes_digest{job="stuck", instance="a"}', values: 1+1x20}
+      - {series: 'messina_routes_digest{job="stuck", instance="b"}', values: 1x20}
+      - {series: 'messina_routes_digest{job="busy", instance="a"}', values: 1+2x20}
+      - {series: 'messina_routes_digest{job="busy", instance="b"}', values: 2+2x20}
+      - {series: 'messina_routes_digest{job="briefly", instance="a"}', values: 1x9 2x10}
+      - {series: 'messina_routes_digest{job="briefly", instance="b"}', values: 1x20}
+      - {series: 'messina_routes_digest{job="two installations", namespace="a", instance="a"}', values: 1x20}
+      - {series: 'messina_routes_digest{job="two installations", namespace="b", instance="b"}', values: 2x20}
+    alert_rule_test:
+      - alertname: MessinaReplicasDisagree
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: different, severity: warning}
+            exp_annotations:
+              summary: "The replicas of different have had different routes for 15 minutes"
+              runbook_url: docs/troubleshooting.md#messinareplicasdisagree
+          - exp_labels: {job: stuck, severity: warning}
+            exp_annotations:
+              summary: "The replicas of stuck have had different routes for 15 minutes"
+              runbook_url: docs/troubleshooting.md#messinareplicasdisagree
+
   - name: MessinaDiscoveryStale
     interval: 1m
     input_series:
@@ -140,6 +187,22 @@ tests:
             exp_annotations:
               summary: "The /metadata certificate of a.test has under 14 days left"
               runbook_url: docs/troubleshooting.md#messinacertificateexpiring
+
+  - name: MessinaLoginCertificateExpiring
+    interval: 1m
+    input_series:
+      - series: 'messina_login_certificate_expiry_timestamp_seconds{tenant="a", domain="a.test", certificate="client"}'
+        values: 1209700x20
+      - series: 'messina_login_certificate_expiry_timestamp_seconds{tenant="a", domain="a.test", certificate="ca"}'
+        values: 1211000x20
+    alert_rule_test:
+      - alertname: MessinaLoginCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {tenant: a, domain: a.test, certificate: client, severity: warning}
+            exp_annotations:
+              summary: "The client certificate of the login to a.test has under 14 days left"
+              runbook_url: docs/troubleshooting.md#messinalogincertificateexpiring
 
   - name: MessinaCloseBurst
     interval: 1m

@@ -1,6 +1,29 @@
 groups:
   - name: messina
     rules:
+      - alert: MessinaReplicaDown
+        # A target is ours if its job has our name, or if it has served our metrics within a day.
+        expr: |
+          max by (job, instance) (
+            up{job=~".*messina.*"} or up and on (job, instance) last_over_time(messina_build_info[1d])) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not answered Prometheus for 5 minutes"
+          runbook_url: docs/troubleshooting.md#messinareplicadown
+
+      - alert: MessinaReplicasDisagree
+        # Replicas are scraped at different moments, so they seem to differ while routes change all the time.
+        # One that is stuck does not change with the others, and so still sets this off.
+        expr: |
+          count by (job, namespace) (count_values by (job, namespace) ("digest", messina_routes_digest)) > 1
+            unless min by (job, namespace) (changes(messina_routes_digest[15m])) >= 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The replicas of {{ $labels.job }} have had different routes for 15 minutes"
+          runbook_url: docs/troubleshooting.md#messinareplicasdisagree
+
       - alert: MessinaDiscoveryStale
         expr: max by (instance) (messina_watch_unhealthy_seconds) > 300
         labels: {severity: warning}
@@ -80,6 +103,16 @@ groups:
         annotations:
           summary: "The /metadata certificate of {{ $labels.domain }} has under 14 days left"
           runbook_url: docs/troubleshooting.md#messinacertificateexpiring
+
+      - alert: MessinaLoginCertificateExpiring
+        expr: |
+          min by (tenant, domain, certificate) (messina_login_certificate_expiry_timestamp_seconds) - time()
+            < 14 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate of the login to {{ $labels.domain }} has under 14 days left"
+          runbook_url: docs/troubleshooting.md#messinalogincertificateexpiring
 
       - alert: MessinaCloseBurst
         expr: |

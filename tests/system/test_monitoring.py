@@ -22,6 +22,7 @@ def proxy(sandbox, api):
     kubeconfig = service_account(sandbox, "monitoring")
     flags = ["--kubernetes", "--route-metrics", "--max-tenant-bandwidth=1GB/s"]
     flags += ["--cluster", f"cql.other.test={shop.ips[0]}:{shop.port}"]
+    flags += ["--cluster-ca", shop.directory / "ca.crt"]
     flags += ["--metadata-cert", shop.directory / "server.crt", "--metadata-key", shop.directory / "server.key"]
     proxy = Messina(sandbox, *flags, routes=routes, listen=listen, KUBECONFIG=kubeconfig)
     shop.probe(f"cql.{shop.domain}", listen)
@@ -47,6 +48,13 @@ def test_metrics_pass_promtool_and_are_the_ones_that_alerts_dashboard_and_manual
     families = set(re.findall(r"^# TYPE (messina_(?!route_|process_)\w+)", text, re.M))
     assert families == set(re.findall(r"^\| `(messina_\w+)`", manual, re.M))
     assert all(f"`{outcome}`" in manual for outcome in re.findall(r'outcome="(\w+)"', text))
+
+
+def test_openssl_reports_the_alert_for_an_unknown_name(sandbox):
+    proxy = Messina(sandbox, routes=[{"host": "a.test", "backends": [free_address()]}])
+    for version in ["-tls1_2", "-tls1_3"]:
+        command = ["openssl", "s_client", version, "-connect", proxy.listen, "-servername", "typo.test"]
+        assert "unrecognized name" in run(*command, input="", check=False).stderr
 
 
 def test_the_manual_lists_every_flag():
@@ -75,3 +83,7 @@ def test_a_real_prometheus_scrapes_the_proxy_and_answers_every_query_of_the_dash
     for panel in json.loads(DASHBOARD.read_text())["panels"]:
         for target in panel["targets"]:
             until(target["expr"], lambda target=target: has_data(target["expr"]))
+
+    # Prometheus must hold the digest exactly, or replicas that differ could seem to agree.
+    assert has_data(f"messina_routes_digest == {proxy.json('/routes')['digest']}")
+    assert has_data("process_resident_memory_bytes")
