@@ -114,7 +114,7 @@ fn suggest(proxy: &Messina, shop: &Cluster) {
     let admin = proxy.admin;
     let files = proxy.path("");
     let files = files.display();
-    let messina = "cargo run -q --release --";
+    let messina = "cargo run -q --";
     println!(
         "\nStill running; Ctrl-C ends it. In another terminal, try:
   {messina} routes --admin {admin}

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::Bench;
 use crate::size::p99_beside_changes;
 use crate::support::fake_api::FakeApi;
-use crate::support::measure::{cpu_time, main_thread_time, micros};
+use crate::support::measure::{cpu_time, micros, named_thread_time};
 use crate::support::objects::{Object, routed, slice};
 use crate::support::process::{Sandbox, memory, routes};
 use crate::support::rounds::Samples;
@@ -29,7 +29,7 @@ pub(crate) async fn discovery(bench: &Bench) {
             let address = format!("2001:db8:1::1:{change:x}");
             let moved = moved_slice(n, &address);
             let sent = Instant::now();
-            let before = main_thread_time(proxy.pid());
+            let before = named_thread_time(proxy.pid(), "discovery");
             api.apply([moved]);
             loop {
                 tokio::time::sleep(Duration::from_millis(1)).await;
@@ -43,7 +43,7 @@ pub(crate) async fn discovery(bench: &Bench) {
                 }
             }
             delays.0.push(micros(sent.elapsed()) / 1e3);
-            thread_time += main_thread_time(proxy.pid()) - before;
+            thread_time += named_thread_time(proxy.pid(), "discovery") - before;
         }
         // The peak of memory should include a scrape.
         proxy.metric("routes").await;

@@ -140,6 +140,8 @@ struct Target {
 pub fn main() -> ExitCode {
     // `run` replaces this hook once it has a log.
     std::panic::set_hook(Box::new(|panic| print_error(panic.to_string())));
+    #[cfg(target_env = "gnu")]
+    crate::net::resolver::static_glibc::use_built_in_sources();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {

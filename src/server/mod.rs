@@ -118,7 +118,7 @@ impl Server {
                     }
                 },
                 status = upgrade.exited() => {
-                    self.successor_exited(status);
+                    self.successor_exited(&mut upgrade, status);
                     continue;
                 }
                 event = &mut step => event,

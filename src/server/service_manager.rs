@@ -1,6 +1,11 @@
 //! Tells a service manager, such as systemd, which process serves. Without one it does nothing.
 
+use std::time::Duration;
+
 use sd_notify::NotifyState;
+
+/// Beyond the drain, for a hand-over that is settling and for the exit.
+const STOP_MARGIN: Duration = Duration::from_secs(30);
 
 pub(super) fn report_serving() {
     let main_pid = NotifyState::MainPid(std::process::id());
@@ -12,12 +17,17 @@ pub(super) fn report_successor(pid: u32) {
     notify(&[NotifyState::MainPid(pid)]);
 }
 
-pub(super) fn report_failed_upgrade(cause: &str) {
-    notify(&[NotifyState::Status(&format!("serving; the last upgrade failed: {cause}"))]);
+/// The number tells whoever waits for an attempt from the one before, which may have failed alike.
+pub(super) fn report_failed_upgrade(attempt: u32, cause: &str) {
+    notify(&[NotifyState::Status(&format!("serving; upgrade {attempt} failed: {cause}"))]);
 }
 
-pub(super) fn report_stopping() {
-    notify(&[NotifyState::Stopping, NotifyState::Status("draining")]);
+/// Asks for time to drain, so that a longer drain needs no change to the unit.
+pub(super) fn report_stopping(drain: Duration) {
+    // The crate's own state for this holds 71 minutes at most.
+    let extension = format!("EXTEND_TIMEOUT_USEC={}", (drain + STOP_MARGIN).as_micros());
+    let status = NotifyState::Status("draining");
+    notify(&[NotifyState::Stopping, status, NotifyState::Custom(&extension)]);
 }
 
 fn notify(states: &[NotifyState<'_>]) {

@@ -42,14 +42,15 @@ impl Server {
             tracing::info!("interrupted: draining now; a second SIGINT stops at once");
             delay = Duration::ZERO;
         }
+        let longest_drain = delay + self.settings.drain.window;
         match &self.handover {
             None => {
-                service_manager::report_stopping();
+                service_manager::report_stopping(longest_drain);
                 self.drain(delay).await;
             }
             Some(handover) if has_listeners => {
                 handover.announce_stop().await;
-                service_manager::report_stopping();
+                service_manager::report_stopping(longest_drain);
                 self.drain(delay).await;
             }
             Some(handover) => self.leave_take_over(handover, delay).await,

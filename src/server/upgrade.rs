@@ -16,18 +16,21 @@ use tokio::process::{Child, Command};
 use super::{Server, service_manager};
 use crate::lifecycle::State;
 
-/// The successor that we have started, until it exits.
 #[derive(Default)]
-pub(super) struct Upgrade(Option<Child>);
+pub(super) struct Upgrade {
+    /// The process that we have started, until it exits.
+    successor: Option<Child>,
+    failures: u32,
+}
 
 impl Upgrade {
     /// It is safe to cancel, and never returns while there is no successor.
     pub(super) async fn exited(&mut self) -> io::Result<ExitStatus> {
-        let Some(child) = &mut self.0 else {
+        let Some(child) = &mut self.successor else {
             return pending().await;
         };
         let status = child.wait().await;
-        self.0 = None;
+        self.successor = None;
         status
     }
 
@@ -39,29 +42,44 @@ impl Upgrade {
     }
 
     fn pid(&self) -> Option<u32> {
-        self.0.as_ref()?.id()
+        self.successor.as_ref()?.id()
+    }
+
+    fn fail(&mut self, cause: &str) {
+        tracing::error!("upgrade failed; still serving: {cause}");
+        self.report_failure(cause);
+    }
+
+    fn report_failure(&mut self, cause: &str) {
+        self.failures += 1;
+        service_manager::report_failed_upgrade(self.failures, cause);
     }
 }
 
 impl Server {
     pub(super) fn begin_upgrade(&self, upgrade: &mut Upgrade) {
         if let Err(reason) = self.check_upgrade(upgrade) {
-            return tracing::warn!("SIGUSR2 ignored: {reason}");
+            tracing::warn!("SIGUSR2 ignored: {reason}");
+            // The status belongs to the process that serves, and an attempt under way may yet succeed.
+            if self.lifecycle.state() == State::Serving && upgrade.pid().is_none() {
+                upgrade.report_failure(&reason.to_string());
+            }
+            return;
         }
         match start_successor() {
             Ok(child) => {
                 tracing::info!(pid = child.id(), "started a successor");
-                upgrade.0 = Some(child);
+                upgrade.successor = Some(child);
             }
-            Err(error) => self.upgrade_failed(&format!("{error:#}")),
+            Err(error) => upgrade.fail(&format!("{error:#}")),
         }
     }
 
-    pub(super) fn successor_exited(&self, status: io::Result<ExitStatus>) {
+    pub(super) fn successor_exited(&self, upgrade: &mut Upgrade, status: io::Result<ExitStatus>) {
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         // In any other state it has taken over, or we have told it to stop.
         if self.lifecycle.state() == State::Serving {
-            self.upgrade_failed(&format!("the successor ended with {status}"));
+            upgrade.fail(&format!("the successor ended with {status}"));
         }
     }
 
@@ -78,11 +96,6 @@ impl Server {
             bail!("process {pid} is still starting as our successor");
         }
         Ok(())
-    }
-
-    fn upgrade_failed(&self, cause: &str) {
-        tracing::error!("upgrade failed; still serving: {cause}");
-        service_manager::report_failed_upgrade(cause);
     }
 }
 

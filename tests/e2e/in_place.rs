@@ -124,27 +124,30 @@ async fn sigusr2_starts_what_is_now_at_the_path_and_keeps_every_connection() {
     traffic.finish().await;
 
     kill_process(third, Signal::INT).unwrap();
-    assert_eq!(service.next_message().await, "STOPPING=1\nSTATUS=draining\n");
+    let stopping = service.next_message().await;
+    let extension = stopping.strip_prefix("STOPPING=1\nSTATUS=draining\nEXTEND_TIMEOUT_USEC=");
+    assert!(extension.unwrap().trim().parse::<u64>().unwrap() > 30_000_000, "{stopping}");
 }
 
 #[tokio::test]
 async fn the_old_process_carries_on_after_each_kind_of_failure() {
     let mut service = Service::start(FLAGS).await;
     let traffic = traffic_in_every_mode(&service.first, &service.backend).await;
-    let expect_failure = async |cause| {
+    let expect_failure = async |attempt, cause| {
         service.first.signal(Signal::USR2);
         let message = service.next_message().await;
-        assert!(message.starts_with("STATUS=serving; the last upgrade failed"), "{message}");
+        let status = format!("STATUS=serving; upgrade {attempt} failed");
+        assert!(message.starts_with(&status), "{message}");
         assert!(message.contains(cause), "{message}");
     };
 
     service.first.configure("routes: [");
-    expect_failure("exit status: 1").await;
+    expect_failure(1, "exit status: 1").await;
     service.first.configure(&routes(&[("a.test", &[service.backend.address])]));
     service.install("kill -KILL $$");
-    expect_failure("SIGKILL").await;
+    expect_failure(2, "SIGKILL").await;
     std::fs::remove_file(service.first.path("messina")).unwrap();
-    expect_failure("No such file").await;
+    expect_failure(3, "No such file").await;
     service.first.expect_log("upgrade failed; still serving: can't start").await;
 
     symlink(BINARY, service.first.path("messina")).unwrap();
@@ -186,9 +189,10 @@ async fn a_lingering_process_is_the_main_one_again_once_it_has_taken_back() {
 
 #[tokio::test]
 async fn sigusr2_is_ignored_with_the_reason_when_no_successor_could_serve() {
-    let proxy = Messina::start("routes: []", "").await;
-    proxy.signal(Signal::USR2);
-    proxy.expect_log("SIGUSR2 ignored: an upgrade needs --handover").await;
+    let service = Service::start("").await;
+    service.first.signal(Signal::USR2);
+    service.first.expect_log("SIGUSR2 ignored: an upgrade needs --handover").await;
+    service.told("upgrade 1 failed: an upgrade needs --handover").await;
 
     let sandbox = Sandbox::new("");
     let mut command = sandbox.command(&format!("run {FLAGS} --config /dev/stdin"));

@@ -1,6 +1,6 @@
 //! Measuring tools for the benchmarks.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -79,8 +79,12 @@ pub(crate) fn cpu_time(pid: u32) -> Duration {
     threads.map(|thread| thread_time(&thread.path())).sum()
 }
 
-pub(crate) fn main_thread_time(pid: u32) -> Duration {
-    thread_time(Path::new(&format!("/proc/{pid}/task/{pid}")))
+pub(crate) fn named_thread_time(pid: u32, name: &str) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let has_name = |thread: &PathBuf| {
+        std::fs::read_to_string(thread.join("comm")).is_ok_and(|comm| comm.trim_end() == name)
+    };
+    thread_time(&threads.map(|thread| thread.path()).find(has_name).expect("no such thread"))
 }
 
 /// Returns zero for a thread that has just ended.

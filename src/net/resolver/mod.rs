@@ -5,6 +5,8 @@
 //! Half of them are kept for names that the name server has just been seen to answer.
 
 mod precheck;
+#[cfg(target_env = "gnu")]
+pub(crate) mod static_glibc;
 
 use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
