@@ -66,6 +66,24 @@ pub(crate) struct Route {
     #[serde(default)]
     pub(crate) source_lists: Vec<SourceList>,
     pub(crate) digest: Option<u64>,
+    /// Present for a TLSRoute or a TCPRoute. `port` is then the one that is allotted to it.
+    pub(crate) gateway: Option<Gateway>,
+    /// Empty unless new clients are divided among several Services.
+    #[serde(default)]
+    pub(crate) shares: Vec<Share>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Gateway {
+    pub(crate) source: String,
+    /// The one that clients dial.
+    pub(crate) port: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub(crate) weight: u32,
+    pub(crate) backends: Vec<SocketAddr>,
 }
 
 /// Thousands of routes may share one long list, so only its start is shown.
@@ -235,6 +253,11 @@ pub(super) fn describe(
         backends: backends.chain(unresolved).collect(),
         source_lists: table.source_lists(spec).map(describe_source_list).collect(),
         digest: Some(route.digest.number()),
+        gateway: (spec.gateway.as_ref())
+            .map(|it| Gateway { source: it.gateway.to_string(), port: it.port }),
+        shares: (spec.shares.iter())
+            .map(|it| Share { weight: it.weight, backends: it.addresses.clone() })
+            .collect(),
     }
 }
 
@@ -247,9 +270,12 @@ fn describe_source_list(list: &routing::SourceList) -> SourceList {
     }
 }
 
-/// The rejections of port routes that could not be bound, which are in no table.
+/// The rejections of ports that could not be bound, which are in no table.
 pub(super) fn unbound(admin: &Admin, table: &Table) -> impl Iterator<Item = Rejection> {
     admin.listeners.failures().into_iter().filter_map(|(address, error)| {
+        if let Some(port) = table.gateway_ports.allotted.get(&address.port()) {
+            return Some(Rejection::unbound_gateway(port, address, error));
+        }
         let spec = &table.get(&RouteKey::Port(address.port()))?.spec;
         Some(Rejection::unbound(spec, address, error))
     })

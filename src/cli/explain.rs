@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::columns::align;
 use super::tables::{self, networks, route_name};
 use crate::admin::explain::{Explanation, Limits, Match};
-use crate::admin::json::Backend;
+use crate::admin::json::{Backend, Share};
 use crate::telemetry::text::escaped;
 
 pub(super) fn describe(explanation: Explanation, client: Option<IpAddr>) -> String {
@@ -47,6 +47,7 @@ fn describe_match(found: &Match, client: Option<IpAddr>) -> String {
         ("Source lists", or_none(lists.collect())),
         ("Client", verdict.into_iter().collect()),
         ("Limits", describe_limits(limits)),
+        ("Weights", route.shares.iter().map(describe_share).collect()),
         ("PROXY header", header.into_iter().collect()),
     ]);
     if route.backends.is_empty() {
@@ -56,6 +57,14 @@ fn describe_match(found: &Match, client: Option<IpAddr>) -> String {
         [address.clone(), health.clone(), backend.connections.to_string(), detail(backend)]
     });
     format!("{fields}\n\n{}", align(["BACKEND", "HEALTH", "CONNECTIONS", "DETAIL"], rows))
+}
+
+fn describe_share(Share { weight, backends }: &Share) -> String {
+    let backends: Vec<_> = backends.iter().map(ToString::to_string).collect();
+    match &backends[..] {
+        [] => format!("{weight} refused, for want of a backend"),
+        _ => format!("{weight} to {}", backends.join(", ")),
+    }
 }
 
 fn detail(backend: &Backend) -> String {

@@ -34,7 +34,8 @@ pub(super) fn column(heading: &str, cells: Vec<String>) -> String {
 }
 
 pub(super) fn route_name(route: &Route) -> String {
-    let port = route.port.map(|port| format!(":{port}")).unwrap_or_default();
+    let dialled = route.gateway.as_ref().map(|gateway| gateway.port).or(route.port);
+    let port = dialled.map(|port| format!(":{port}")).unwrap_or_default();
     format!("{}{port}", route.host.as_deref().unwrap_or_default())
 }
 
@@ -51,6 +52,10 @@ pub(super) fn fault(Backend { ejected, detail, .. }: &Backend) -> String {
 /// One row for each backend, and one for a route with none.
 fn route_rows(route: &Route) -> Vec<[String; 7]> {
     let name = route_name(route);
+    let source = match &route.gateway {
+        Some(gateway) => format!("{} on {}", route.source, gateway.source),
+        None => route.source.clone(),
+    };
     let placeholder = [Backend {
         address: "-".into(),
         health: "none".into(),
@@ -60,7 +65,7 @@ fn route_rows(route: &Route) -> Vec<[String; 7]> {
     let backends = if route.backends.is_empty() { &placeholder[..] } else { &route.backends };
     let row = |backend @ Backend { address, health, connections, .. }: &Backend| {
         let detail = fault(backend);
-        [&route.tenant, &name, address, health, &connections.to_string(), &route.source, &detail]
+        [&route.tenant, &name, address, health, &connections.to_string(), &source, &detail]
             .map(String::clone)
     };
     backends.iter().map(row).collect()

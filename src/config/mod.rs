@@ -3,6 +3,7 @@
 mod bandwidth;
 mod clusters;
 mod file;
+mod gateway;
 mod options;
 pub(crate) mod read;
 mod routes;
@@ -30,6 +31,7 @@ use bandwidth::BandwidthValue;
 use clusters::ClusterFlag;
 pub(crate) use clusters::{ClusterFiles, LoginFiles, MetadataFiles, StaticCluster};
 use file::File;
+pub(crate) use gateway::GatewayApi;
 pub(crate) use options::Options;
 use options::TenantEntry;
 pub(crate) use routes::{BackendName, DEFAULT_TENANT, StaticRoute, Target};
@@ -124,6 +126,7 @@ pub(crate) struct Kubernetes {
     pub(crate) publish_service: Option<NamespacedName>,
     pub(crate) replica_service: Option<NamespacedName>,
     pub(crate) node_name: Option<String>,
+    pub(crate) gateway_api: Option<GatewayApi>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -185,6 +188,18 @@ impl Config {
         let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         let drain_with_node = pick!(drain_with_node).unwrap_or(true);
 
+        let gateway_api = pick!(gateway_api).unwrap_or(false).then(|| GatewayApi {
+            controller_name: value!(gateway_controller)
+                .map_or(gateway::DEFAULT_CONTROLLER.into(), |name| name.to_string()),
+            ports: value!(gateway_ports).unwrap_or(gateway::DEFAULT_PORTS),
+            namespaces: values!(gateway_namespace),
+            infrastructure_keys: (pick!(gateway_infrastructure_key).into_iter().flatten())
+                .map(|Text(key)| key.0.to_string())
+                .collect(),
+        });
+        let has_kubernetes = pick!(kubernetes).unwrap_or(false);
+        ensure!(has_kubernetes || gateway_api.is_none(), "--gateway-api needs --kubernetes");
+
         let startup = StartupConfig {
             listen,
             admin: value!(admin).unwrap_or(DEFAULT_ADMIN),
@@ -219,7 +234,7 @@ impl Config {
                 max_draining_nodes: pick!(max_draining_nodes),
                 guard_selector: pick!(guard_selector),
             }),
-            kubernetes: pick!(kubernetes).unwrap_or(false).then(|| Kubernetes {
+            kubernetes: has_kubernetes.then(|| Kubernetes {
                 ingress_class: value!(ingress_class).unwrap_or_else(|| "messina".into()),
                 serve_http_ingresses: pick!(serve_http_ingresses).unwrap_or(false),
                 domain_template: pick!(domain_template).map(|Text(template)| template),
@@ -229,6 +244,7 @@ impl Config {
                 publish_service,
                 replica_service,
                 node_name: value!(node_name),
+                gateway_api,
             }),
             log_format: pick!(log_format).unwrap_or_default(),
             log_level: pick!(log_level).map_or(LevelFilter::INFO, |Text(level)| level),
@@ -295,6 +311,7 @@ impl Config {
             startup.handover.is_some() || pick!(handover_secret_file).is_none(),
             "--handover-secret-file needs --handover"
         );
+        gateway::check_ports(&startup, &reloadable)?;
         Ok(Self { startup, reloadable })
     }
 }

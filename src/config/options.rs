@@ -26,6 +26,7 @@ const SWITCH: &str = "BOOL";
 // The headings in `--help`.
 const CLUSTERS: &str = "Clusters that find their own nodes";
 const KUBERNETES: &str = "Kubernetes";
+const GATEWAYS: &str = "Gateway API";
 const LIFECYCLE: &str = "Drain and upgrade";
 const LIMITS: &str = "Limits and timeouts";
 const OUTPUT: &str = "Logs and metrics";
@@ -170,7 +171,7 @@ pub(crate) struct Options {
     #[arg(long, env = "MESSINA_NAMESPACE", value_name = "NAME", value_delimiter = ',', help_heading = KUBERNETES)]
     pub(super) namespace: Option<Vec<Text<ObjectName>>>,
 
-    /// Watch only the Ingresses, Services and EndpointSlices with these labels
+    /// Watch only the Ingresses, TLSRoutes, TCPRoutes, Services and EndpointSlices with these labels
     #[arg(long, env = "MESSINA_LABEL_SELECTOR", value_name = "SELECTOR", help_heading = KUBERNETES)]
     pub(super) label_selector: Option<String>,
 
@@ -220,6 +221,26 @@ pub(crate) struct Options {
     /// The labels of the guard pods, whose eviction says that a Node can wait no longer
     #[arg(long, env = "MESSINA_GUARD_SELECTOR", value_name = "SELECTOR", help_heading = KUBERNETES)]
     pub(super) guard_selector: Option<String>,
+
+    /// Also serve Gateways, with their TLSRoutes and TCPRoutes; it needs `messina controller`
+    #[arg(long, env = "MESSINA_GATEWAY_API", value_name = SWITCH, help_heading = GATEWAYS)]
+    pub(super) gateway_api: Option<bool>,
+
+    /// Serve the GatewayClasses with this controllerName [default: messina/gateway-controller]
+    #[arg(long, env = "MESSINA_GATEWAY_CONTROLLER", value_name = "NAME", help_heading = GATEWAYS)]
+    pub(super) gateway_controller: Option<Text<Label>>,
+
+    /// The ports to allot to Gateways' listeners [default: 28000-29999]
+    #[arg(long, env = "MESSINA_GATEWAY_PORTS", value_name = "FIRST-LAST", help_heading = GATEWAYS)]
+    pub(super) gateway_ports: Option<Text<PortRange>>,
+
+    /// Only these namespaces may have a Gateway; repeatable [default: all]
+    #[arg(long, env = "MESSINA_GATEWAY_NAMESPACE", value_name = "NAME", value_delimiter = ',', help_heading = GATEWAYS)]
+    pub(super) gateway_namespace: Option<Vec<Text<ObjectName>>>,
+
+    /// A label or annotation that a Gateway's spec.infrastructure may put on its Service; repeatable
+    #[arg(long, env = "MESSINA_GATEWAY_INFRASTRUCTURE_KEY", value_name = "KEY", value_delimiter = ',', help_heading = GATEWAYS)]
+    pub(super) gateway_infrastructure_key: Option<Vec<Text<Label>>>,
 
     /// Unready but still accepting, so that the balancer can move away [default: 15s]
     #[arg(long, env = "MESSINA_DRAIN_DELAY", value_name = "D", help_heading = LIFECYCLE)]

@@ -13,7 +13,7 @@ use clap::{Arg, Args};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, NamespacedName, ObjectName, Options};
-use crate::discovery::Discovery;
+use crate::discovery::{Discovery, Role};
 use crate::kube_client::api::Api;
 use crate::routing::SharedState;
 use crate::tasks::Tasks;
@@ -52,7 +52,8 @@ pub(crate) struct Flags {
 /// `messina help run` describes the rest.
 fn hide_unless_ours(flag: Arg) -> Arg {
     let ours = ["guard_template", "daemon_set", "deployment", "kubernetes", "publish_service"];
-    let is_ours = ours.contains(&flag.get_id().as_str());
+    let id = flag.get_id().as_str();
+    let is_ours = ours.contains(&id) || id.starts_with("gateway_");
     flag.hide(!is_ours)
 }
 
@@ -82,10 +83,13 @@ pub(crate) async fn run(flags: Flags) -> Result<()> {
 async fn start(flags: Flags, config: Config) -> Result<Tasks> {
     let settings = &config.startup;
     let template = flags.guard_template.as_deref().map(Template::read).transpose()?;
-    let publishes = settings.kubernetes.as_ref().is_some_and(|it| it.publish_service.is_some());
+    let publishes = settings
+        .kubernetes
+        .as_ref()
+        .is_some_and(|it| it.publish_service.is_some() || it.gateway_api.is_some());
     ensure!(
         template.is_some() || publishes,
-        "nothing to do: give --guard-template, or --kubernetes with --publish-service"
+        "nothing to do: give --guard-template, or --kubernetes with --publish-service or --gateway-api"
     );
     let tasks = Tasks::default();
     let metrics = Arc::new(Metrics::default());
@@ -104,7 +108,7 @@ async fn start(flags: Flags, config: Config) -> Result<Tasks> {
     if publishes {
         let shared_state = Arc::new(SharedState::default());
         let discovery =
-            Discovery { table: Arc::default(), shared_state, metrics, asks_clusters: false };
+            Discovery { table: Arc::default(), shared_state, metrics, role: Role::Controller };
         discovery.start(flags.proxy, config, Some(&api), signal(SignalKind::hangup())?, &tasks)?;
     }
     Ok(tasks)

@@ -21,6 +21,7 @@ pub(super) struct AddressPolicy {
     metadata: Option<SocketAddr>,
     static_ports: BTreeSet<u16>,
     tenant_ports: Option<RangeInclusive<u16>>,
+    gateway_ports: Option<RangeInclusive<u16>>,
     interfaces: BTreeSet<IpAddr>,
     allowed: Vec<IpNet>,
     own: Arc<OwnAddresses>,
@@ -55,15 +56,14 @@ impl AddressPolicy {
             RouteKey::Port(port) => Some(port),
             RouteKey::Name(..) => None,
         });
+        let kubernetes = startup.kubernetes.as_ref();
         Self {
             listen: startup.listen.clone(),
             admin: Some(startup.admin),
             metadata: startup.metadata_listen,
             static_ports: static_ports.collect(),
-            tenant_ports: startup
-                .kubernetes
-                .as_ref()
-                .and_then(|settings| settings.port_range.clone()),
+            tenant_ports: kubernetes.and_then(|settings| settings.port_range.clone()),
+            gateway_ports: kubernetes.and_then(|it| Some(it.gateway_api.as_ref()?.ports.clone())),
             interfaces,
             allowed: reloadable.backend_cidrs.clone(),
             own: Arc::default(),
@@ -161,7 +161,8 @@ impl AddressPolicy {
     }
 
     fn is_port_route(&self, port: u16) -> bool {
-        self.static_ports.contains(&port) || self.tenants_may_take(port)
+        let is_for_gateways = self.gateway_ports.as_ref().is_some_and(|it| it.contains(&port));
+        self.static_ports.contains(&port) || self.tenants_may_take(port) || is_for_gateways
     }
 
     /// Whether dialling this address would reach the proxy itself.

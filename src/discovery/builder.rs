@@ -81,6 +81,7 @@ impl Builder {
         self.clusters.summarise(&mut table);
         let denying = sources.store.map(Store::denying_namespaces);
         table.forbidden_tenants = denying.cloned().unwrap_or_default();
+        table.gateway_ports = sources.store.map(Store::gateway_ports).unwrap_or_default();
         table.limits = reloadable.limits.clone();
         table.tenant_source_lists = reloadable.tenant_source_lists.clone();
         table.suspended_tenants = reloadable.suspended_tenants.clone();

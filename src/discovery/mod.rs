@@ -37,8 +37,15 @@ pub(crate) struct Discovery {
     pub(crate) table: Arc<LiveTable>,
     pub(crate) shared_state: Arc<SharedState>,
     pub(crate) metrics: Arc<Metrics>,
-    /// False for the controller, which neither logs in to databases nor reads Secrets.
-    pub(crate) asks_clusters: bool,
+    pub(crate) role: Role,
+}
+
+/// Both build the same table.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Proxy,
+    /// It neither logs in to databases nor reads Secrets. It makes the Gateways' Services.
+    Controller,
 }
 
 impl Discovery {
@@ -60,7 +67,8 @@ impl Discovery {
             kubernetes::start_watches(
                 api,
                 settings,
-                self.asks_clusters,
+                &startup,
+                self.role,
                 &self.table,
                 &changed,
                 tasks,

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::Discovery;
 use super::address_policy::AddressPolicy;
 use super::builder::{Builder, Sources};
 use super::change_log::ChangeLog;
@@ -17,6 +16,7 @@ use super::configured::Configured;
 use super::dns::{BackendNames, Resolver};
 use super::kubernetes::{MassRemoval, SharedStore, Translated};
 use super::learnt::{Inherited, LearntState};
+use super::{Discovery, Role};
 use crate::config::{ReloadableConfig, StartupConfig};
 use crate::routing::{Rejection, Table, TenantLimits};
 
@@ -62,7 +62,7 @@ impl Publisher {
             holders: Arc::default(),
             inherited: sender,
         };
-        let clusters = Followers::new(&startup, discovery.asks_clusters, changed.clone());
+        let clusters = Followers::new(&startup, discovery.role == Role::Proxy, changed.clone());
         let publisher = Self {
             builder: Builder::new(clusters, learnt.holders.clone()),
             change_log: ChangeLog::default(),
@@ -139,13 +139,18 @@ impl Publisher {
             if !store.is_listed() {
                 return;
             }
-            let Translated { namespaces, has_new_policy, has_new_denials, mass_removal } =
-                store.translate(&configured.policy);
+            let Translated {
+                namespaces,
+                has_new_policy,
+                has_new_denials,
+                has_new_ports,
+                mass_removal,
+            } = store.translate(&configured.policy);
             self.builder.mark_changed(namespaces);
             if has_new_policy {
                 self.builder.mark_all_changed(configured);
             }
-            self.is_stale |= has_new_denials;
+            self.is_stale |= has_new_denials || has_new_ports;
             if table.load().built.is_none() && store.awaits_secrets() {
                 return;
             }

@@ -43,7 +43,7 @@ impl<'a> Routes<'a> {
     fn new(specs: &'a mut Vec<Arc<RouteSpec>>) -> Self {
         let mut indexes = HashMap::<_, Vec<_>>::default();
         for (index, spec) in specs.iter().enumerate() {
-            if let Some(host) = spec.key.host() {
+            if let Some(host) = spec.key.host().filter(|_| spec.gateway.is_none()) {
                 indexes.entry(host.clone()).or_default().push(index);
             }
         }

@@ -63,6 +63,10 @@ pub(super) fn may_make_orphans(old: &Table, new: &Table) -> bool {
     if old.tenant_source_lists != new.tenant_source_lists || old.pins != new.pins {
         return true;
     }
+    // A new listener takes a name from a less specific one.
+    if old.gateway_ports != new.gateway_ports {
+        return true;
+    }
     let may_drop_clients = |before: &Route, after: &Route| {
         !before.has_same_owner(after)
             || loses_a_backend(before, after)
@@ -77,6 +81,10 @@ pub(super) fn may_make_orphans(old: &Table, new: &Table) -> bool {
         else {
             return false;
         };
+        if let Some(port) = &route.spec.gateway {
+            let mut shadowed = old.gateway_matches(host.as_str(), port.target);
+            return shadowed.any(|shadowed| may_drop_clients(shadowed, route));
+        }
         let for_every_port = old.get(&RouteKey::Name(host.clone(), None));
         let mut shadowed = old.wildcards_over(host).chain(for_every_port);
         shadowed.any(|shadowed| may_drop_clients(shadowed, route))

@@ -35,6 +35,12 @@ pub(crate) struct Api {
 /// The label that ties an EndpointSlice to its Service.
 pub(crate) const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
+pub(crate) const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";
+
+const JSON: &str = "application/json";
+const MERGE_PATCH: &str = "application/merge-patch+json";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
+
 /// Where the API serves one kind of object.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Resource {
@@ -53,6 +59,19 @@ impl Resource {
     pub(crate) const EVENTS: Self = Self { group: "", plural: "events" };
     pub(crate) const DEPLOYMENTS: Self = Self { group: "apps", plural: "deployments" };
     pub(crate) const DAEMON_SETS: Self = Self { group: "apps", plural: "daemonsets" };
+    pub(crate) const NAMESPACES: Self = Self { group: "", plural: "namespaces" };
+    pub(crate) const CONFIG_MAPS: Self = Self { group: "", plural: "configmaps" };
+    pub(crate) const GATEWAY_CLASSES: Self =
+        Self { group: GATEWAY_GROUP, plural: "gatewayclasses" };
+    pub(crate) const GATEWAYS: Self = Self { group: GATEWAY_GROUP, plural: "gateways" };
+    pub(crate) const TLS_ROUTES: Self = Self { group: GATEWAY_GROUP, plural: "tlsroutes" };
+    pub(crate) const TCP_ROUTES: Self = Self { group: GATEWAY_GROUP, plural: "tcproutes" };
+    pub(crate) const GRANTS: Self = Self { group: GATEWAY_GROUP, plural: "referencegrants" };
+
+    /// Whether it exists only where someone has installed its CRD.
+    pub(super) fn is_custom(self) -> bool {
+        self.group == GATEWAY_GROUP
+    }
 
     pub(crate) fn path(self, namespace: Option<&str>) -> String {
         let root =
@@ -184,27 +203,49 @@ impl Api {
         self.call(method, path, serde_json::to_vec(body)?).await.map(drop)
     }
 
+    /// Makes or updates an object by server-side apply. Fields that we no longer set are removed,
+    /// and those of other writers stay.
+    pub(crate) async fn apply(&self, path: &str, object: &impl Serialize) -> Result<(), ApiError> {
+        let path = format!("{path}?fieldManager=messina&force=true");
+        self.call_with(Method::PATCH, &path, APPLY_PATCH, serde_json::to_vec(object)?)
+            .await
+            .map(drop)
+    }
+
     pub(crate) async fn call(
         &self,
         method: Method,
         path: &str,
         body: Vec<u8>,
     ) -> Result<Vec<u8>, ApiError> {
-        let call = async { collect(self.open(method, path, body).await?).await };
+        let content = if method == Method::PATCH { MERGE_PATCH } else { JSON };
+        self.call_with(method, path, content, body).await
+    }
+
+    async fn call_with(
+        &self,
+        method: Method,
+        path: &str,
+        content: &str,
+        body: Vec<u8>,
+    ) -> Result<Vec<u8>, ApiError> {
+        let call = async { collect(self.open(method, path, content, body).await?).await };
         timeout(self.timeout, call).await.map_err(|_| ApiError::TimedOut(self.timeout))?
     }
 
     /// The caller sets the deadline.
     pub(super) async fn stream(&self, path: &str) -> Result<Lines, ApiError> {
-        let body = self.open(Method::GET, path, Vec::new()).await?;
+        let body = self.open(Method::GET, path, JSON, Vec::new()).await?;
         Ok(Lines { body, buffer: Vec::new(), scanned: 0 })
     }
 
-    async fn open(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body, ApiError> {
-        let content = match method {
-            Method::PATCH => "application/merge-patch+json",
-            _ => "application/json",
-        };
+    async fn open(
+        &self,
+        method: Method,
+        path: &str,
+        content: &str,
+        body: Vec<u8>,
+    ) -> Result<Body, ApiError> {
         let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content);
         let request =
             request.body(body.into()).map_err(|error| ApiError::Malformed(error.to_string()))?;

@@ -10,4 +10,5 @@ pub(crate) mod owner;
 pub(crate) mod pod;
 pub(crate) mod replicas;
 pub(crate) mod secret;
+pub(crate) mod selector;
 pub(crate) mod watch;

@@ -1,4 +1,5 @@
-//! The listening sockets: those of `--listen`, and those that come and go with port routes.
+//! The listening sockets: those of `--listen`, and those that come and go with port routes and
+//! Gateways.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
@@ -18,6 +19,7 @@ use super::session::preread::RouteBy;
 use super::worker::handle::{AcceptorHandle, Workers};
 use crate::net::inherited::{self, InheritedListeners};
 use crate::net::tcp;
+use crate::routing::Protocol;
 
 /// How soon a port that could not be bound is tried again, and a stuck worker's listeners move.
 const RECONCILE_PERIOD: Duration = Duration::from_secs(1);
@@ -166,7 +168,10 @@ impl Listeners {
             return;
         }
         let wanted = self.wanted();
-        state.bound.retain(|address, _| wanted.contains_key(address));
+        state.bound.retain(|address, Listener { acceptor, .. }| {
+            let fits = |route_by: &RouteBy| acceptor.iter().all(|it| it.route_by == *route_by);
+            wanted.get(address).is_some_and(fits)
+        });
         let port_listeners = state.bound.len().saturating_sub(self.shared.settings.listen.len());
         self.shared.admission.set_port_listeners(port_listeners);
 
@@ -223,23 +228,33 @@ impl Listeners {
         Listener { socket: Arc::new(socket), acceptor: None }
     }
 
-    /// Every `--listen` address, and those of port routes that a predecessor serves on `held`. Any
-    /// other port route can wait, so that one whose port is taken never stops the proxy.
-    fn required(&self, held: &[SocketAddr]) -> impl Iterator<Item = SocketAddr> + use<> {
+    /// Every `--listen` address, and the others that a predecessor serves on `held`. The rest can
+    /// wait, so that a port that is taken never stops the proxy.
+    fn required(&self, held: &[SocketAddr]) -> Vec<SocketAddr> {
         let held_ports: HashSet<_> = held.iter().map(SocketAddr::port).collect();
-        let is_required = move |(address, route_by): &(SocketAddr, RouteBy)| {
-            *route_by == RouteBy::Name || held_ports.contains(&address.port())
+        let gateway_ports = Arc::clone(&self.shared.table.load().gateway_ports);
+        let is_required = |address: &SocketAddr| match address.port() {
+            _ if self.shared.settings.listen.contains(address) => true,
+            port if gateway_ports.covers(port) => held.contains(address),
+            port => held_ports.contains(&port),
         };
-        self.wanted().into_iter().filter(is_required).map(|(address, _)| address)
+        self.wanted().into_keys().filter(is_required).collect()
     }
 
-    /// A port route listens on the IP address of each `--listen`.
+    /// A port route or a Gateway's port listens on the IP address of each `--listen`.
     fn wanted(&self) -> BTreeMap<SocketAddr, RouteBy> {
         let listen = &self.shared.settings.listen;
         let table = self.shared.table.load();
-        let on_port = |port| listen.iter().map(move |address| SocketAddr::new(address.ip(), port));
-        let by_port = table.ports().flat_map(on_port).map(|address| (address, RouteBy::Port));
-        by_port.chain(listen.iter().map(|address| (*address, RouteBy::Name))).collect()
+        let of_routes = table.ports().map(|port| (port, RouteBy::Port));
+        let of_gateways = table.gateway_ports.allotted.values().map(|port| match port.protocol {
+            Protocol::Tls => (port.target, RouteBy::Name),
+            Protocol::Tcp => (port.target, RouteBy::Port),
+        });
+        let on_each_ip = |(port, route_by)| {
+            listen.iter().map(move |address| (SocketAddr::new(address.ip(), port), route_by))
+        };
+        let others = of_routes.chain(of_gateways).flat_map(on_each_ip);
+        others.chain(listen.iter().map(|address| (*address, RouteBy::Name))).collect()
     }
 
     /// Whether an IPv4 listener has this address's port, so that `[::]` must leave IPv4 to it.

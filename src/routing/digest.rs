@@ -10,7 +10,7 @@ use std::ops::{AddAssign, SubAssign};
 use ipnet::IpNet;
 use twox_hash::XxHash64;
 
-use super::{Endpoint, Role, RouteKind, RouteSpec, SourceList};
+use super::{Endpoint, Role, RouteKind, RouteSpec, ShareSpec, SourceList};
 
 /// That of a set is the sum of its members'. So their order makes no difference, and a member can
 /// be taken out without reading the others.
@@ -21,8 +21,8 @@ impl Digest {
     /// It leaves out what replicas may rightly differ on: the path of the config file, which nodes
     /// answer them, and which address family they prefer.
     pub(super) fn of_route(spec: &RouteSpec) -> Self {
-        let endpoints: Self =
-            spec.endpoints.iter().map(|it| Self::of_endpoint(it, spec.kind)).sum();
+        let endpoints = spec.endpoints.iter().map(|it| Self::of_endpoint(it, spec.kind));
+        let endpoints: Self = endpoints.chain(spec.shares.iter().map(Self::of_share)).sum();
         let lists: Self = spec.source_lists.iter().map(Self::of_list).sum();
         Self::of(&[
             spec.key.host().map_or("", |host| host.as_str()).as_bytes(),
@@ -48,6 +48,11 @@ impl Digest {
     fn of_endpoint(Endpoint { address, role, .. }: &Endpoint, kind: RouteKind) -> Self {
         let is_withheld = *role == Role::Withheld && kind != RouteKind::Node;
         Self::of(&[&octets(address.ip()), &address.port().to_le_bytes(), &[is_withheld.into()]])
+    }
+
+    fn of_share(ShareSpec { weight, addresses }: &ShareSpec) -> Self {
+        let addresses: Self = addresses.iter().map(|it| Self::of(&[&octets(it.ip())])).sum();
+        Self::of(&[&weight.to_le_bytes(), &addresses.0.to_le_bytes()])
     }
 
     fn of_list(list: &SourceList) -> Self {

@@ -5,7 +5,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-/// An exact name, or `*.suffix` for any one label. In lower case, with no final dot.
+/// An exact name, or `*.suffix`. In lower case, with no final dot.
+///
+/// The `*` stands for one label, except on a Gateway, where it stands for one or more.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Host(Arc<str>);
 
@@ -24,14 +26,31 @@ impl Host {
         self.as_str() == name || (self.is_wildcard() && self.parent() == parent)
     }
 
+    /// As `matches`, on a Gateway. It also spans a wildcard whose every name it spans.
+    pub(crate) fn spans(&self, name: &str) -> bool {
+        match self.0.strip_prefix('*') {
+            Some(dot_and_suffix) => name.ends_with(dot_and_suffix),
+            None => self.as_str() == name,
+        }
+    }
+
+    /// Of two hosts that span a name, the more specific has the greater.
+    pub(crate) fn specificity(&self) -> u8 {
+        self.wildcard_suffix().map_or(u8::MAX, |suffix| suffix.len() as u8)
+    }
+
+    /// What follows `*.`.
+    pub(crate) fn wildcard_suffix(&self) -> Option<&str> {
+        self.0.strip_prefix("*.")
+    }
+
     /// The name without its first label.
     pub(crate) fn parent(&self) -> Option<&str> {
         self.0.split_once('.').map(|(_, parent)| parent)
     }
 
-    /// The name itself and then each domain above it.
     pub(crate) fn domains(&self) -> impl Iterator<Item = &str> {
-        std::iter::successors(Some(self.as_str()), |name| Some(name.split_once('.')?.1))
+        domains(self.as_str())
     }
 
     /// `<host-id>` out of `<host-id>.cql.<domain>`.
@@ -54,6 +73,11 @@ impl From<Host> for Arc<str> {
     fn from(host: Host) -> Self {
         host.0
     }
+}
+
+/// The name itself and then each domain above it.
+pub(super) fn domains(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1))
 }
 
 fn is_uuid(label: &str) -> bool {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
+use super::name::domains;
 use super::{Host, Rejection, RejectionKind, RouteSpec};
 
 const PLACEHOLDER: &str = "{namespace}";
@@ -52,17 +53,23 @@ impl Pins {
 
     /// Refuses a claim on another namespace's domain or port.
     pub(crate) fn check(&self, spec: &RouteSpec) -> Result<(), RejectionKind> {
-        let mut domains = spec.key.host().into_iter().flat_map(Host::domains);
-        let nearest = domains.find_map(|domain| Some((domain, self.allows(domain, &spec.tenant)?)));
-        if let Some((domain, false)) = nearest {
+        let host = spec.key.host();
+        if let Some(domain) = host.and_then(|it| self.pin_against(it.as_str(), &spec.tenant)) {
             return Err(RejectionKind::Pinned { key: spec.key.clone(), domain: domain.into() });
         }
-        match spec.key.port() {
+        // No tenant chooses the port that a Gateway is allotted.
+        match spec.key.port().filter(|_| spec.gateway.is_none()) {
             Some(port) if !self.allows_port(port, &spec.tenant) => {
                 Err(RejectionKind::PinnedPort { port })
             }
             _ => Ok(()),
         }
+    }
+
+    /// The pinned domain that is nearest to a name, if it is pinned to other namespaces.
+    pub(crate) fn pin_against<'a>(&self, name: &'a str, namespace: &str) -> Option<&'a str> {
+        let nearest = domains(name).find_map(|it| Some((it, self.allows(it, namespace)?)));
+        nearest.filter(|(_, is_allowed)| !is_allowed).map(|(domain, _)| domain)
     }
 
     /// Whether this very name is pinned.
@@ -77,13 +84,14 @@ impl Pins {
 
     /// Whether a pin now keeps a route from the clients that asked it for this name.
     pub(crate) fn takes_from(&self, route: &RouteSpec, name: Option<&str>) -> bool {
-        self.check(route).is_err() || name.is_some_and(|name| self.keeps_from(name, &route.tenant))
+        self.check(route).is_err()
+            || name.is_some_and(|name| self.pin_against(name, &route.tenant).is_some())
     }
 
-    /// Whether a wildcard may serve a name that it matches. The domains above the name were
-    /// checked when the wildcard was granted. Pins don't bind the administrator's own routes.
+    /// Whether a wildcard may serve a name that it matches. Pins don't bind the administrator's
+    /// own routes.
     pub(crate) fn lets_serve(&self, wildcard: &RouteSpec, name: &str) -> bool {
-        wildcard.source.object().is_none() || !self.keeps_from(name, &wildcard.tenant)
+        wildcard.source.object().is_none() || self.pin_against(name, &wildcard.tenant).is_none()
     }
 
     /// One rejection for each wildcard among these routes that has lost a name to a pin. A name

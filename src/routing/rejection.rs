@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::name::InvalidHost;
-use super::{Host, RouteKey, RouteSpec, Source};
+use super::{GatewayPort, Host, ObjectKind, RouteKey, RouteSpec, Source};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Rejection {
@@ -26,6 +26,8 @@ pub(crate) enum Precedence {
     Static,
     #[error("an Ingress with no ssl-passthrough annotation yields when one that has it asks too")]
     Marked,
+    #[error("on a Gateway, the route with the more specific hostname wins")]
+    Specific,
     #[error("the older object wins")]
     Older,
     #[error("objects of the same age go in order of namespace, kind and name")]
@@ -40,7 +42,10 @@ impl Rejection {
 
     /// Whether it bears on the clients that ask for this name or port.
     pub(crate) fn is_about(&self, asked: &RouteKey) -> bool {
+        let kind = self.source.object().map(|object| object.kind);
+        let is_on_gateway = matches!(kind, Some(ObjectKind::TlsRoute | ObjectKind::Gateway));
         self.keys.iter().any(|key| match (key.host(), asked.host()) {
+            (Some(host), Some(name)) if is_on_gateway => host.spans(name.as_str()),
             (Some(host), Some(name)) => host.matches(name.as_str()),
             _ => key == asked,
         })
@@ -58,6 +63,18 @@ impl Rejection {
     /// A port route whose listener could not be bound.
     pub(crate) fn unbound(spec: &RouteSpec, address: SocketAddr, error: String) -> Self {
         Self::about(spec, RejectionKind::Unbound { address, error })
+    }
+
+    /// The same for a Gateway's port.
+    pub(crate) fn unbound_gateway(port: &GatewayPort, address: SocketAddr, error: String) -> Self {
+        let namespace = port.gateway.object().map_or("", |gateway| &*gateway.namespace);
+        Self {
+            tenant: namespace.into(),
+            source: port.gateway.clone(),
+            kind: RejectionKind::Unbound { address, error },
+            keys: [RouteKey::Port(port.port), RouteKey::Port(port.target)].into(),
+            precedence: None,
+        }
     }
 }
 
@@ -88,8 +105,8 @@ pub(crate) enum RejectionKind {
     NoClass { ours: String },
     #[error("{annotation} is ignored; did you mean {meant}?")]
     MisspeltAnnotation { annotation: String, meant: &'static str },
-    #[error("{annotation} is ignored on an Ingress; it belongs on a Service")]
-    OnlyForService { annotation: String },
+    #[error("{annotation} is ignored on {on}; it belongs on a Service")]
+    OnlyForService { annotation: String, on: &'static str },
     #[error("{name} is ignored as a label; it belongs under annotations")]
     LabelForAnnotation { name: &'static str },
 
@@ -136,6 +153,17 @@ pub(crate) enum RejectionKind {
     NoService { service: Box<str> },
     #[error("Service {service} has no TCP port {port}")]
     NoServicePort { service: Box<str>, port: String },
+
+    #[error("no ReferenceGrant in namespace {namespace} lets it use Service {service}")]
+    NoReferenceGrant { namespace: Box<str>, service: Box<str> },
+    #[error("a backend is a {kind}, and only a Service can be one")]
+    UnsupportedBackend { kind: Box<str> },
+    #[error("Service {service} differs from the route's first in whether it gets a PROXY header")]
+    MixedProxyProtocol { service: Box<str> },
+    #[error("{gateway}: {why}")]
+    NotAttached { gateway: Source, why: String },
+    #[error("{why}")]
+    GatewayNotServed { why: String },
 
     #[error("Secret {secret} {why}")]
     UnusableSecret { secret: Arc<str>, why: String },
@@ -225,6 +253,8 @@ impl RejectionKind {
             Self::Pinned { .. } | Self::PinnedPort { .. } | Self::WildcardOverPin { .. } => {
                 Reason::Pinned
             }
+            Self::NoReferenceGrant { .. } => Reason::NotPermitted,
+            Self::NotAttached { .. } | Self::GatewayNotServed { .. } => Reason::Gateway,
             Self::UnusableSecret { .. } => Reason::Secret,
             Self::ClusterCredentials { .. } => Reason::Credentials,
             Self::NoService { .. } | Self::NoServicePort { .. } => Reason::NoService,
@@ -233,6 +263,8 @@ impl RejectionKind {
             | Self::SeveralBackends { .. }
             | Self::RuleWithoutService { .. }
             | Self::ExternalName { .. }
+            | Self::UnsupportedBackend { .. }
+            | Self::MixedProxyProtocol { .. }
             | Self::UnsupportedAddressType { .. } => Reason::Unsupported,
             Self::ForbiddenAddress { .. } => Reason::ForbiddenAddress,
             Self::SharedAddress { .. } => Reason::SharedAddress,
@@ -329,6 +361,8 @@ pub(crate) enum Reason {
     AccessControl,
     Conflict,
     Pinned,
+    Gateway,
+    NotPermitted,
     NoService,
     Secret,
     Credentials,
@@ -349,6 +383,8 @@ impl Reason {
             Self::AccessControl => "access_control",
             Self::Conflict => "conflict",
             Self::Pinned => "pinned",
+            Self::Gateway => "gateway",
+            Self::NotPermitted => "not_permitted",
             Self::NoService => "no_service",
             Self::Secret => "secret",
             Self::Credentials => "credentials",

@@ -7,7 +7,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Backend, Backends, Digest, Fault, Host, Source, SourceLists, Tenant};
+use super::shares::Shares;
+use super::{
+    Backend, Backends, Digest, Draw, Fault, GatewayPort, Host, ShareSpec, Source, SourceLists,
+    Tenant,
+};
 use crate::telemetry::stats::{HealthStats, Stats};
 use crate::telemetry::zone::Zone;
 
@@ -86,6 +90,10 @@ pub(crate) struct RouteSpec {
     pub(crate) endpoints: Vec<Endpoint>,
     /// Backend names that have no address yet.
     pub(crate) unresolved: Vec<String>,
+    /// Empty unless its new clients are divided among several Services.
+    pub(crate) shares: Box<[ShareSpec]>,
+    /// Present if it is a Gateway's. Its key then has that port's target.
+    pub(crate) gateway: Option<Arc<GatewayPort>>,
 }
 
 impl RouteSpec {
@@ -101,6 +109,8 @@ impl RouteSpec {
             source_lists: SourceLists::default(),
             endpoints: Vec::new(),
             unresolved: Vec::new(),
+            shares: Box::default(),
+            gateway: None,
         }
     }
 
@@ -151,6 +161,7 @@ pub(crate) struct Route {
     /// Present with `--route-metrics`.
     pub(super) stats: Option<Arc<Stats>>,
     pub(crate) backends: Backends,
+    pub(super) shares: Shares,
     pub(crate) digest: Digest,
 }
 
@@ -158,6 +169,11 @@ impl Route {
     /// In the order of the spec's endpoints.
     pub(crate) fn backends(&self) -> impl Iterator<Item = (Role, &Arc<Backend>)> {
         self.backends.iter()
+    }
+
+    /// Those that a new client may try.
+    pub(crate) fn backends_for(&self, draw: Draw) -> &Backends {
+        self.shares.pick(draw).unwrap_or(&self.backends)
     }
 
     pub(crate) fn backend_at(&self, address: SocketAddr) -> Option<&Arc<Backend>> {

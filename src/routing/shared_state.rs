@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::limits::RateLimiter;
+use super::shares::Shares;
 use super::{Backend, Bandwidth, Digest, Endpoint, Limits, Retired, Route, RouteKey, RouteSpec};
 use crate::telemetry::figures::{Figures, NewFigures, Subject, SubjectKind};
 use crate::telemetry::logging::Throttle;
@@ -60,7 +61,8 @@ impl SharedState {
         });
         let backends = spec.endpoints.iter().map(|it| (it.role, self.backend(name, it))).collect();
         let digest = Digest::of_route(&spec);
-        let route = Arc::new(Route { backends, tenant, stats, spec, digest });
+        let shares = Shares::new(&spec.shares, &backends);
+        let route = Arc::new(Route { backends, shares, tenant, stats, spec, digest });
         if route.spec.endpoints.len() > LARGE_ROUTE {
             self.large_routes.keep(Arc::clone(&route));
         }

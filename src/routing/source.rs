@@ -24,17 +24,43 @@ pub(crate) enum ObjectKind {
     Ingress,
     Service,
     EndpointSlice,
+    GatewayClass,
+    Gateway,
+    TlsRoute,
+    TcpRoute,
+    ReferenceGrant,
+    Namespace,
+    /// A Service that our controller has made for a Gateway.
+    GatewayService,
 }
 
 impl ObjectKind {
-    pub(crate) const ALL: [Self; 3] = [Self::Ingress, Self::Service, Self::EndpointSlice];
+    /// Those that are always watched.
+    pub(crate) const CORE: [Self; 3] = [Self::Ingress, Self::Service, Self::EndpointSlice];
+
+    /// Those that `--gateway-api` adds.
+    pub(crate) const OF_GATEWAYS: [Self; 7] = [
+        Self::GatewayClass,
+        Self::Gateway,
+        Self::TlsRoute,
+        Self::TcpRoute,
+        Self::ReferenceGrant,
+        Self::Namespace,
+        Self::GatewayService,
+    ];
 
     /// As in an object's `kind` field.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Ingress => "Ingress",
-            Self::Service => "Service",
+            Self::Service | Self::GatewayService => "Service",
             Self::EndpointSlice => "EndpointSlice",
+            Self::GatewayClass => "GatewayClass",
+            Self::Gateway => "Gateway",
+            Self::TlsRoute => "TLSRoute",
+            Self::TcpRoute => "TCPRoute",
+            Self::ReferenceGrant => "ReferenceGrant",
+            Self::Namespace => "Namespace",
         }
     }
 }
@@ -42,6 +68,10 @@ impl ObjectKind {
 impl Source {
     /// That of a connection which was handed over, and whose route we don't have.
     pub(crate) const PREDECESSOR: &str = "a predecessor";
+
+    pub(crate) fn of_object(kind: ObjectKind, namespace: &str, name: &str) -> Self {
+        Self::Object(Arc::new(ObjectRef { kind, namespace: namespace.into(), name: name.into() }))
+    }
 
     pub(crate) fn is_predecessor(&self) -> bool {
         matches!(self, Self::Local(description) if &**description == Self::PREDECESSOR)

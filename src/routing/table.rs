@@ -7,21 +7,22 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashSet;
-use foldhash::fast::RandomState;
-use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
+use rpds::RedBlackTreeMapSync;
 
+use super::names::{Names, RouteMap};
 use super::{
-    Cluster, Digest, Host, Limits, Mistakes, Pins, Rejection, Route, RouteKey, RouteSpec,
-    SharedState, SourceList, SourceLists, TenantMistakes,
+    Cluster, Digest, GatewayPorts, Host, Limits, Mistakes, Pins, Rejection, Route, RouteKey,
+    RouteSpec, SharedState, SourceList, SourceLists, TenantMistakes,
 };
-
-type RouteMap<K> = HashTrieMapSync<K, Arc<Route>, RandomState>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Table {
     /// By the listener port that they apply to. Nearly all apply to every port, and are under `None`.
     names: BTreeMap<Option<u16>, Names>,
+    /// By the port that is allotted to their Gateway.
+    gateway_names: RedBlackTreeMapSync<u16, Names>,
     ports: BTreeMap<u16, Arc<Route>>,
+    pub(crate) gateway_ports: Arc<GatewayPorts>,
     /// The routes that offer more than one backend.
     with_choice: RouteMap<RouteKey>,
     tenants: RedBlackTreeMapSync<Arc<str>, TenantPart>,
@@ -50,13 +51,6 @@ pub(crate) struct Table {
     pub(crate) built: Option<Instant>,
     /// One more than that of the table that it was built from.
     pub(crate) generation: u64,
-}
-
-#[derive(Clone, Default)]
-struct Names {
-    exact: RouteMap<Host>,
-    /// By the suffix after `*.`.
-    wildcards: RouteMap<Box<str>>,
 }
 
 struct TenantPart {
@@ -107,11 +101,15 @@ impl Table {
 
     /// An exact name beats a wildcard; then a route for this port beats one for every port.
     /// A pinned name never matches another namespace's wildcard. With no name, this finds the
-    /// port's own route.
+    /// port's own route. A Gateway's port has that Gateway's routes alone.
     pub(crate) fn find(&self, name: Option<&str>, port: u16) -> Option<&Arc<Route>> {
         let Some(name) = name else {
             return self.ports.get(&port);
         };
+        if self.gateway_ports.covers(port) {
+            let mut matches = self.gateway_matches(name, port);
+            return matches.find(|route| self.pins.lets_serve(&route.spec, name));
+        }
         let scopes = || [Some(port), None].into_iter().filter_map(|port| self.names.get(&port));
         scopes().find_map(|names| names.exact.get(name)).or_else(|| {
             let (_, suffix) = name.split_once('.')?;
@@ -120,13 +118,27 @@ impl Table {
         })
     }
 
-    /// What `find` gives for a key. If that names no port, it is asked for each port in turn.
+    /// Most specific first.
+    pub(crate) fn gateway_matches(
+        &self,
+        name: &str,
+        port: u16,
+    ) -> impl Iterator<Item = &Arc<Route>> {
+        let both = self.gateway_ports.allotted.get(&port).zip(self.gateway_names.get(&port));
+        both.into_iter().flat_map(move |(gateway, names)| gateway.matches(names, name))
+    }
+
+    /// What `find` gives for a key. If that names no port, it is asked for each port in turn. A
+    /// Gateway's port may be named as its clients know it.
     pub(crate) fn find_all(&self, key: &RouteKey) -> Vec<&Arc<Route>> {
         // No route is for port 0, so it stands for the listeners that have none of their own.
-        let ports = match key.port() {
+        let mut ports = match key.port() {
             Some(port) => vec![port],
             None => self.names.keys().map(|port| port.unwrap_or(0)).collect(),
         };
+        let of_gateways = self.gateway_ports.allotted.values();
+        let asked_for = of_gateways.filter(|it| key.port().is_none_or(|port| port == it.port));
+        ports.extend(asked_for.map(|it| it.target));
         let mut routes = Vec::<&Arc<Route>>::new();
         for route in ports.into_iter().filter_map(|it| self.find(key.host().map(Host::as_str), it))
         {
@@ -203,11 +215,8 @@ impl Table {
         match key {
             RouteKey::Port(port) => self.ports.get(port),
             RouteKey::Name(host, port) => {
-                let names = self.names.get(port)?;
-                match host.as_str().strip_prefix("*.") {
-                    Some(suffix) => names.wildcards.get(suffix),
-                    None => names.exact.get(host),
-                }
+                let of_gateway = || self.gateway_names.get(port.as_ref()?);
+                self.names.get(port).or_else(of_gateway)?.get(host)
             }
         }
     }
@@ -265,13 +274,12 @@ impl Table {
             RouteKey::Port(port) => {
                 self.ports.insert(port, route);
             }
-            RouteKey::Name(host, port) => {
-                let names = self.names.entry(port).or_default();
-                match host.as_str().strip_prefix("*.") {
-                    Some(suffix) => names.wildcards.insert_mut(suffix.into(), route),
-                    None => names.exact.insert_mut(host, route),
-                }
+            RouteKey::Name(host, Some(port)) if route.spec.gateway.is_some() => {
+                let mut names = self.gateway_names.get(&port).cloned().unwrap_or_default();
+                names.insert(host, route);
+                self.gateway_names.insert_mut(port, names);
             }
+            RouteKey::Name(host, port) => self.names.entry(port).or_default().insert(host, route),
         }
     }
 
@@ -282,11 +290,10 @@ impl Table {
                 self.ports.remove(port);
             }
             RouteKey::Name(host, port) => {
-                let names = self.names.entry(*port).or_default();
-                match host.as_str().strip_prefix("*.") {
-                    Some(suffix) => names.wildcards.remove_mut(suffix),
-                    None => names.exact.remove_mut(host),
-                };
+                let of_gateway = port.and_then(|port| self.gateway_names.get_mut(&port));
+                if let Some(names) = self.names.get_mut(port).or(of_gateway) {
+                    names.remove(host);
+                }
             }
         }
     }

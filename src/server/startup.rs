@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::{Event, Server, service_manager};
 use crate::admin::{Admin, AdminListeners};
 use crate::config::{Config, Options};
-use crate::discovery::Discovery;
+use crate::discovery::{Discovery, Role};
 use crate::drain::{self, Drains, NodeVerdict};
 use crate::handover::{self, Handover};
 use crate::health_checks::HealthChecks;
@@ -107,7 +107,7 @@ impl Server {
             table: table.clone(),
             shared_state,
             metrics: metrics.clone(),
-            asks_clusters: true,
+            role: Role::Proxy,
         };
         let config_file = flags.config.clone();
         let (backend_names, learnt) = {

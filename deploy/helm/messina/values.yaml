@@ -52,7 +52,8 @@ guard:
   # tolerates some other node too.
   tolerations: []
 
-# It makes the guards and writes status. It runs with drain.withNode or discovery.publishStatus.
+# It makes the guards and the Gateways' Services, and writes status.
+# It runs with drain.withNode, gateway.enabled or discovery.publishStatus.
 controller:
   replicas: 1
   resources:
@@ -75,6 +76,20 @@ metadata:
 ingressClass:
   name: messina
   create: true              # false when taking over a class that exists
+
+# The Gateway API's TLSRoutes and TCPRoutes: see docs/gateway.md. Each Gateway gets a Service with the settings
+# under `service`. Turning this off deletes those Services, and so their load balancers, at once.
+gateway:
+  enabled: false
+  className: messina
+  createClass: true
+  controllerName: messina/gateway-controller    # each installation in a cluster needs its own
+  namespaces: []            # those that may have a Gateway; default: all
+  ports: 28000-29999        # where the proxies listen for Gateways, on every node
+  infrastructureKeys: []    # the labels and annotations that a Gateway may put on its Service
+  # Those of service.annotations that only the chart's own Service gets. The well-known ones that name
+  # one address or one DNS record are left out already.
+  omitServiceAnnotations: []
 
 discovery:
   domainTemplate: ""        # as in "{cluster}.{namespace}.example.com"

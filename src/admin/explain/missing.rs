@@ -1,8 +1,11 @@
 //! Why a name has no route, and which names are near it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use crate::routing::{Cluster, ClusterState, Host, Rejection, RouteKey, Table, spelling};
+use crate::routing::{
+    Cluster, ClusterState, Host, Rejection, Route, RouteKey, RouteSpec, Table, spelling,
+};
 
 const MAX_NEAREST: usize = 5;
 
@@ -23,6 +26,7 @@ pub(super) fn why(
     if let Some(host) = name.host() {
         reasons.extend(other_listeners(host, table));
         reasons.extend(passed_wildcards(host, table));
+        reasons.extend(passed_gateway_routes(host, table));
         reasons.extend(full_name(host, table));
     }
     if reasons.is_empty() {
@@ -80,8 +84,31 @@ fn unknown_node(cluster: &Cluster) -> String {
 
 fn other_listeners(host: &Host, table: &Table) -> Vec<String> {
     let routes = table.find_all(&RouteKey::Name(host.clone(), None));
-    let ports = routes.into_iter().filter_map(|route| route.spec.key.port());
-    ports.map(|port| format!("It has a route for clients that connect to port {port}.")).collect()
+    let place = |route: &Arc<Route>| match &route.spec.gateway {
+        Some(port) => Some(port.to_string()),
+        None => route.spec.key.port().map(|port| format!("port {port}")),
+    };
+    let places = routes.into_iter().filter_map(place);
+    places.map(|place| format!("It has a route for clients that connect to {place}.")).collect()
+}
+
+/// The routes of a Gateway that would match, and that a pin or a listener keeps from the name.
+fn passed_gateway_routes(host: &Host, table: &Table) -> Vec<String> {
+    let name = host.as_str();
+    let reason = |route: &Arc<Route>| {
+        let (RouteSpec { key, source, .. }, port) = (&*route.spec, route.spec.gateway.as_ref()?);
+        if !key.host()?.spans(name) || table.find(Some(name), port.target).is_some() {
+            return None;
+        }
+        let why = match port.listener_for(name) {
+            Some(listener) if table.pins.lets_serve(&route.spec, name) => {
+                format!("goes to the listener for {listener}, which has no route for it")
+            }
+            _ => "is pinned to another namespace".into(),
+        };
+        Some(format!("{source} would match on {port}, but this name {why}."))
+    };
+    table.routes().filter_map(reason).take(MAX_NEAREST).collect()
 }
 
 fn passed_wildcards(host: &Host, table: &Table) -> Option<String> {

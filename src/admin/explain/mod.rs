@@ -103,7 +103,10 @@ pub(super) fn explain(admin: &Admin, Question { name, client }: &Question) -> Ex
 
 fn why(name: &RouteKey, spec: &RouteSpec, rejections: &[Rejection]) -> Vec<String> {
     let mut reasons = vec![how_it_matches(name, spec)];
-    if let RouteKey::Name(_, Some(port)) = spec.key {
+    if let Some(port) = &spec.gateway {
+        let target = port.target;
+        reasons.push(format!("It is only for clients of {port}, who arrive on port {target}."));
+    } else if let RouteKey::Name(_, Some(port)) = spec.key {
         reasons.push(format!("This route is only for clients that connect to port {port}."));
     }
     let contests = rejections.iter().filter_map(|rejection| {

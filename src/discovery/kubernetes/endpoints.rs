@@ -1,11 +1,37 @@
 //! From a Service and its slices to a route's endpoints.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
-use super::model::{PortRef, Readiness, Service, Slice, SliceEndpoint};
+use super::model::{Body, Object, PortRef, Readiness, Service, Slice, SliceEndpoint};
 use crate::discovery::address_policy::AddressPolicy;
 use crate::routing::{Endpoint, RejectionKind, Role};
+
+/// One namespace's Services and their slices, each by the Service's name.
+pub(super) struct Targets<'a> {
+    pub(super) services: HashMap<&'a str, &'a Service>,
+    pub(super) slices: HashMap<&'a str, Vec<&'a Slice>>,
+}
+
+impl<'a> Targets<'a> {
+    pub(super) fn new(objects: &[(&'a str, &'a Object)]) -> Self {
+        let mut services = HashMap::new();
+        let mut slices = HashMap::<_, Vec<_>>::new();
+        for &(name, object) in objects {
+            match &object.body {
+                Body::Service(service) => _ = services.insert(name, service),
+                Body::Slice(slice) => slices.entry(&*slice.service).or_default().push(slice),
+                _ => {}
+            }
+        }
+        Self { services, slices }
+    }
+
+    pub(super) fn get<'t>(&'t self, name: &'t str) -> Target<'t> {
+        let slices = self.slices.get(name).map_or(&[][..], Vec::as_slice);
+        Target { name, service: self.services.get(name).copied(), slices }
+    }
+}
 
 /// A Service that a rule names, with what its namespace holds of it.
 pub(super) struct Target<'a> {
@@ -20,7 +46,7 @@ struct Candidate<'a> {
     endpoint: &'a SliceEndpoint,
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
     /// Fails if the Service can't be routed to at all. The first forbidden address is left out and
     /// added to `rejections`, and any others are only left out.
     pub(super) fn endpoints(
@@ -54,7 +80,7 @@ impl Target<'_> {
         self.slices.is_empty() || (has_pods && candidates.is_empty())
     }
 
-    fn usable_service(&self) -> Result<&Service, RejectionKind> {
+    pub(super) fn usable_service(&self) -> Result<&'a Service, RejectionKind> {
         let name = || self.name.into();
         let service = self.service.ok_or_else(|| RejectionKind::NoService { service: name() })?;
         if service.is_external_name {

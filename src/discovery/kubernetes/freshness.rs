@@ -48,11 +48,13 @@ enum State {
 }
 
 impl Freshness {
-    pub(super) fn new(scopes: &[Scope], api_timeout: Duration, now: Instant) -> Self {
-        let in_scope = |scope: &Scope| ObjectKind::ALL.map(|kind| (kind, scope.clone()));
-        let watches = scopes.iter().flat_map(in_scope).map(|id| (id, Watch::default())).collect();
+    pub(super) fn new(
+        watches: impl IntoIterator<Item = (ObjectKind, Scope)>,
+        api_timeout: Duration,
+        now: Instant,
+    ) -> Self {
         Self {
-            watches,
+            watches: watches.into_iter().map(|id| (id, Watch::default())).collect(),
             in_doubt_since: Some(now),
             namespaces_in_doubt: BTreeMap::new(),
             api_timeout,
@@ -75,7 +77,7 @@ impl Freshness {
                 self.watches.entry((kind, scope.clone())).or_default().last_allowed = Some(asked);
                 return;
             }
-            Health::Current { as_of } => State::Current { as_of },
+            Health::Current { as_of } | Health::Absent { as_of } => State::Current { as_of },
             _ if self.is_forbidden(kind, scope) => State::Forbidden,
             // A watch of all namespaces is never given up, since no tenant can deny it.
             Health::Denied { duration } if scope.is_some() => {
@@ -110,8 +112,11 @@ impl Freshness {
     /// fault is in our own installation, and we stay unready.
     pub(super) fn is_listed(&self) -> bool {
         let is_settled = |watch: &Watch| watch.has_listed || watch.state == State::Forbidden;
-        self.watches.values().all(is_settled)
-            && ObjectKind::ALL.iter().all(|kind| self.of_kind(*kind).any(|watch| watch.has_listed))
+        let mut kinds = ObjectKind::CORE.into_iter().chain(ObjectKind::OF_GATEWAYS);
+        let is_readable = |kind| {
+            self.of_kind(kind).next().is_none() || self.of_kind(kind).any(|watch| watch.has_listed)
+        };
+        self.watches.values().all(is_settled) && kinds.all(is_readable)
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
@@ -190,9 +195,10 @@ mod tests {
     /// Every watch is current at the time returned.
     fn current(scopes: &[Scope]) -> (Freshness, Instant) {
         let start = Instant::now();
-        let mut freshness = Freshness::new(scopes, API_TIMEOUT, start);
+        let in_scope = |scope: &Scope| ObjectKind::CORE.map(|kind| (kind, scope.clone()));
+        let mut freshness = Freshness::new(scopes.iter().flat_map(in_scope), API_TIMEOUT, start);
         for scope in scopes {
-            for kind in ObjectKind::ALL {
+            for kind in ObjectKind::CORE {
                 assert!(freshness.is_in_doubt());
                 freshness.record_health(kind, scope, Health::Current { as_of: start }, start);
             }

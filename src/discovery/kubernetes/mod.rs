@@ -4,6 +4,7 @@ mod clusters;
 mod decode;
 mod endpoints;
 mod freshness;
+mod gateway;
 mod host_lists;
 mod ingress_status;
 mod model;
@@ -15,6 +16,7 @@ mod secrets;
 mod status;
 mod store;
 mod translate;
+mod watches;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,17 +24,16 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::config::{Kubernetes, NamespacedName};
-use crate::kube_client::api::{Api, Resource};
-use crate::kube_client::watch::{self, Query};
-use crate::routing::{LiveTable, ObjectKind};
+use super::Role;
+use crate::config::{Kubernetes, NamespacedName, StartupConfig};
+use crate::kube_client::api::Api;
+use crate::routing::LiveTable;
 use crate::tasks::Tasks;
 use clusters::Clusters;
-use decode::Decoder;
-use freshness::{Freshness, Scope};
+use freshness::Freshness;
 pub(super) use model::ClusterRule;
-use own_services::OwnServices;
 pub(super) use store::{MassRemoval, Store, Translated};
+use watches::resource;
 
 pub(super) type SharedStore = Arc<Mutex<Store>>;
 
@@ -40,7 +41,8 @@ pub(super) type SharedStore = Arc<Mutex<Store>>;
 pub(super) fn start_watches(
     api: &Api,
     settings: &Kubernetes,
-    reads_secrets: bool,
+    startup: &StartupConfig,
+    role: Role,
     table: &Arc<LiveTable>,
     changed: &Arc<Notify>,
     tasks: &Tasks,
@@ -48,14 +50,12 @@ pub(super) fn start_watches(
     let unwatched = own_services::named_by(settings);
     let unwatched = unwatched.filter(|service| !own_services::is_watched(service, settings));
     let settings = &with_default_service(settings, api);
-    let scopes: Vec<Scope> = match &settings.namespaces[..] {
-        [] => vec![None],
-        namespaces => namespaces.iter().map(|name| Some(name.as_str().into())).collect(),
-    };
-    let freshness = Freshness::new(&scopes, api.timeout, Instant::now());
+    let watches = watches::all(settings);
+    let kinds_and_scopes = watches.iter().map(|watch| (watch.kind, watch.scope.clone()));
+    let freshness = Freshness::new(kinds_and_scopes, api.timeout, Instant::now());
     let clusters = Clusters::default();
-    let wanted = reads_secrets.then(|| clusters.wanted_secrets());
-    let store = Arc::new(Mutex::new(Store::new(freshness, clusters, OwnServices::new(settings))));
+    let wanted = (role == Role::Proxy).then(|| clusters.wanted_secrets());
+    let store = Arc::new(Mutex::new(Store::new(freshness, clusters, settings)));
     for service in unwatched.cloned() {
         let (store, changed) = (store.clone(), changed.clone());
         let follow = own_services::follow(api.clone(), service, settings.clone(), store, changed);
@@ -66,20 +66,23 @@ pub(super) fn start_watches(
             .spawn("Secrets", secrets::follow(api.clone(), wanted, store.clone(), changed.clone()));
     }
 
-    for kind in ObjectKind::ALL {
-        for scope in &scopes {
-            let watch = watch_kind(
-                api.clone(),
-                settings.clone(),
-                kind,
-                scope.clone(),
-                store.clone(),
-                changed.clone(),
-            );
-            tasks.spawn("Kubernetes watch", watch);
-        }
+    for watch in watches {
+        let run = watch.run(api.clone(), settings.clone(), role, store.clone(), changed.clone());
+        tasks.spawn("Kubernetes watch", run);
     }
 
+    match (&settings.gateway_api, own_services::named_by(settings).next(), role) {
+        (Some(gateways), _, Role::Proxy) => gateway::warn_of_ephemeral_ports(&gateways.ports),
+        (Some(gateways), Some(installation), Role::Controller) => {
+            let settings = gateway::writer::Settings {
+                installation: installation.clone(),
+                gateways: gateways.clone(),
+                longest_drain: startup.drain.removal_grace + startup.drain.window,
+            };
+            gateway::writer::start(api, settings, store.clone(), table.clone(), tasks);
+        }
+        _ => {}
+    }
     if let Some(service) = &settings.publish_service {
         let identity = settings.node_name.clone();
         let writer = status::Writer::new(api, service, identity, store.clone(), table.clone());
@@ -96,36 +99,6 @@ fn with_default_service(settings: &Kubernetes, api: &Api) -> Kubernetes {
         settings.replica_service = Some(NamespacedName { namespace, name: "messina".into() });
     }
     settings
-}
-
-async fn watch_kind(
-    api: Api,
-    settings: Kubernetes,
-    kind: ObjectKind,
-    scope: Scope,
-    store: SharedStore,
-    changed: Arc<Notify>,
-) {
-    let query = Query {
-        resource: resource(kind),
-        namespace: scope.as_deref().map(String::from),
-        labels: settings.label_selector.clone(),
-        fields: None,
-    };
-    let mut decoder = Decoder::new(kind, settings);
-    let apply = |change| {
-        store.lock().apply(kind, &scope, change);
-        changed.notify_one();
-    };
-    watch::list_and_watch(api, query, |key, json| decoder.decode(key, json), apply).await;
-}
-
-fn resource(kind: ObjectKind) -> Resource {
-    match kind {
-        ObjectKind::Ingress => Resource::INGRESSES,
-        ObjectKind::Service => Resource::SERVICES,
-        ObjectKind::EndpointSlice => Resource::SLICES,
-    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,9 @@ use std::time::SystemTime;
 
 use k8s_openapi::api::networking::v1::IngressLoadBalancerIngress;
 
+use super::gateway::model::{Class, Gateway, GatewayService, Grant, Route};
 use crate::discovery::ownership::Mark;
+use crate::kube_client::selector::Labels;
 use crate::routing::{Host, RejectionKind, RouteKey, Source, SourceLists};
 use crate::telemetry::zone::Zone;
 
@@ -27,6 +29,12 @@ pub(super) enum Body {
     None,
     Service(Service),
     Slice(Slice),
+    GatewayClass(Box<Class>),
+    Gateway(Box<Gateway>),
+    GatewayRoute(Box<Route>),
+    Grant(Box<Grant>),
+    Namespace(Labels),
+    GatewayService(Arc<GatewayService>),
 }
 
 /// The routes that an object asks for, and what is wrong with it.

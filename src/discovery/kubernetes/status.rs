@@ -150,21 +150,8 @@ impl Writer {
         }
     }
 
-    /// Our Service's load balancer addresses and external IPs. If it has neither and is not waiting
-    /// for a load balancer, its cluster IP.
     async fn addresses(&self) -> Result<Vec<String>, ApiError> {
-        let service: Service = self.api.get(&Resource::SERVICES.path_of(&self.service)).await?;
-        let spec = service.spec.unwrap_or_default();
-
-        let balancer = service.status.and_then(|status| status.load_balancer?.ingress);
-        let balancer =
-            balancer.into_iter().flatten().filter_map(|entry| entry.ip.or(entry.hostname));
-        let mut addresses: Vec<_> =
-            balancer.chain(spec.external_ips.into_iter().flatten()).collect();
-        if addresses.is_empty() && spec.type_.as_deref() != Some("LoadBalancer") {
-            addresses.extend(spec.cluster_ip.filter(|ip| ip != "None"));
-        }
-        Ok(addresses)
+        self.api.get(&Resource::SERVICES.path_of(&self.service)).await.map(addresses_of)
     }
 
     fn status_changes(&mut self, addresses: &[String]) -> Vec<Change> {
@@ -221,6 +208,19 @@ impl Writer {
         let with_event = |subject: Subject| event(&subject, &store).map(|event| (subject, event));
         due.into_iter().filter_map(with_event).take(MAX_WRITES_PER_ROUND).collect()
     }
+}
+
+/// A Service's load balancer addresses and external IPs. If it has neither and is not waiting for a
+/// load balancer, its cluster IP.
+pub(super) fn addresses_of(service: Service) -> Vec<String> {
+    let spec = service.spec.unwrap_or_default();
+    let balancer = service.status.and_then(|status| status.load_balancer?.ingress);
+    let balancer = balancer.into_iter().flatten().filter_map(|entry| entry.ip.or(entry.hostname));
+    let mut addresses: Vec<_> = balancer.chain(spec.external_ips.into_iter().flatten()).collect();
+    if addresses.is_empty() && spec.type_.as_deref() != Some("LoadBalancer") {
+        addresses.extend(spec.cluster_ip.filter(|ip| ip != "None"));
+    }
+    addresses
 }
 
 /// `None` for a static route, and for an object that has gone.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::endpoints::Target;
+use super::endpoints::{Target, Targets};
+use super::gateway::GatewayRoutes;
 use super::host_lists::HostLists;
 use super::model::{
     Body, ClusterRule, Delivery, Object, PortRef, RouteObject, RouteRule, RuleKind, Service, Slice,
@@ -40,6 +41,7 @@ pub(super) struct Translation {
 pub(super) fn translate(
     namespace: &Arc<str>,
     objects: &Objects<'_>,
+    of_gateways: GatewayRoutes,
     policy: &AddressPolicy,
 ) -> Translation {
     let mut translator = Translator::new(namespace, objects, policy);
@@ -50,7 +52,7 @@ pub(super) fn translate(
             translator.reject(request.leader.object, kind);
         }
     }
-    translator.finish(objects)
+    translator.finish(objects, of_gateways)
 }
 
 struct Translator<'a> {
@@ -77,15 +79,7 @@ struct Translator<'a> {
 
 impl<'a> Translator<'a> {
     fn new(namespace: &'a Arc<str>, objects: &Objects<'a>, policy: &'a AddressPolicy) -> Self {
-        let mut services = HashMap::new();
-        let mut slices = HashMap::<_, Vec<_>>::new();
-        for &(name, object) in objects {
-            match &object.body {
-                Body::Service(service) => _ = services.insert(name, service),
-                Body::Slice(slice) => slices.entry(&*slice.service).or_default().push(slice),
-                Body::None => {}
-            }
-        }
+        let Targets { services, slices } = Targets::new(objects);
         let opting_out = || services.values().copied().filter(|it| it.opts_out.is_some());
         let cluster_of = |service: &'a Service| service.opts_out.as_deref();
         Self {
@@ -133,7 +127,7 @@ impl<'a> Translator<'a> {
             let is_ours = |kind: &&RejectionKind| match body {
                 Body::Slice(slice) => routed.contains(&*slice.service),
                 Body::Service(_) => routed.contains(name) || !kind.is_about_access(),
-                Body::None => true,
+                _ => true,
             };
             for kind in object.rejections.iter().filter(is_ours) {
                 self.reject(object, kind.clone());
@@ -264,7 +258,7 @@ impl<'a> Translator<'a> {
                 self.endpoints_used += 2 * spec.endpoints.len();
             }
             let created = request.created();
-            self.claims.push(Claim { created, mark, spec: Arc::new(spec), state, cluster });
+            self.claims.push(Claim { mark, state, cluster, ..Claim::new(created, Arc::new(spec)) });
         }
         Ok(())
     }
@@ -335,8 +329,12 @@ impl<'a> Translator<'a> {
         self.rejections.entry(&object.source).or_default().push(kind);
     }
 
-    fn mistakes(&self, all: &Objects<'a>) -> TenantMistakes {
-        let mut objects = HashMap::new();
+    fn mistakes(
+        &self,
+        all: &Objects<'a>,
+        of_gateways: Vec<(Source, SourceLists)>,
+    ) -> TenantMistakes {
+        let mut objects = HashMap::from_iter(of_gateways);
         let mut hosts = HashMap::<_, Vec<_>>::new();
         for object in route_objects(all).filter(|object| self.mistaken.contains(&object.source)) {
             let own = &object.settings.source_lists;
@@ -357,8 +355,9 @@ impl<'a> Translator<'a> {
         TenantMistakes { objects, hosts, pod_addresses }
     }
 
-    fn finish(mut self, objects: &Objects<'a>) -> Translation {
-        let mistakes = (!self.mistaken.is_empty()).then(|| Arc::new(self.mistakes(objects)));
+    fn finish(mut self, objects: &Objects<'a>, of_gateways: GatewayRoutes) -> Translation {
+        let has_mistakes = !self.mistaken.is_empty() || !of_gateways.mistaken.is_empty();
+        let mistakes = has_mistakes.then(|| Arc::new(self.mistakes(objects, of_gateways.mistaken)));
         let mut rejections = Vec::new();
         for object in route_objects(objects) {
             let Some(mut kinds) = self.rejections.remove(&object.source) else { continue };
@@ -376,8 +375,10 @@ impl<'a> Translator<'a> {
                 rejections.push(Rejection { tenant, source, kind, keys, precedence });
             }
         }
-        self.claims.shrink_to_fit();
         let unclaimed_lists = self.host_lists.unclaimed(&self.claims);
+        rejections.extend(of_gateways.rejections);
+        self.claims.extend(of_gateways.claims);
+        self.claims.shrink_to_fit();
         Translation { claims: self.claims, rejections, mistakes, unclaimed_lists }
     }
 }

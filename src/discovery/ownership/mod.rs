@@ -10,11 +10,15 @@
 //! 5. A bare host id stays with its holder, and is always a tenant's on that tenant's own port.
 //! 6. Any other name has one tenant on all listeners, and one of that tenant's objects.
 //! 7. Of two routes that are left with the same key, the first wins.
+//!
+//! A Gateway has names and ports of its own, so its routes are decided apart, in `gateways.rs`.
 
+mod gateways;
 mod host_ids;
 mod precedence;
 mod rivals;
 
+use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -37,6 +41,8 @@ pub(super) struct Claim {
     /// When the object was created.
     pub(super) created: SystemTime,
     pub(super) mark: Mark,
+    /// That of the hostname in a TLSRoute, before a listener narrowed it. Zero for other objects.
+    pub(super) specificity: u8,
     pub(super) spec: Arc<RouteSpec>,
     pub(super) state: ClaimState,
     /// Present if the name is the domain of a cluster whose nodes are to be asked who they are.
@@ -45,7 +51,8 @@ pub(super) struct Claim {
 
 impl Claim {
     pub(super) fn new(created: SystemTime, spec: Arc<RouteSpec>) -> Self {
-        Self { created, mark: Mark::NoIngress, spec, state: ClaimState::Complete, cluster: None }
+        let (mark, state) = (Mark::NoIngress, ClaimState::Complete);
+        Self { created, mark, specificity: 0, spec, state, cluster: None }
     }
 }
 
@@ -81,9 +88,9 @@ pub(super) fn rank(claims: &mut [&Claim], is_allowed: impl Fn(&RouteSpec) -> boo
             spec.key.host().filter(|host| unmarked.contains(host) && is_allowed(spec))
         })
         .collect();
-    claims.sort_by_cached_key(|Claim { created, mark, spec, .. }| {
+    claims.sort_by_cached_key(|Claim { created, mark, specificity, spec, .. }| {
         let has_marked_rival = || spec.key.host().is_some_and(|host| contested.contains(host));
-        (*mark == Mark::Unmarked && has_marked_rival(), *created)
+        (*mark == Mark::Unmarked && has_marked_rival(), Reverse(*specificity), *created)
     });
 }
 
@@ -105,8 +112,10 @@ pub(super) fn assign(
     let pins = &*reloadable.pins;
     rank(&mut claims, |spec| pins.check(spec).is_ok());
     let mut allowed = Vec::with_capacity(claims.len());
-    for Claim { spec, .. } in claims.iter().copied() {
+    let mut on_gateways = Vec::new();
+    for claim @ Claim { spec, .. } in claims.iter().copied() {
         match pins.check(spec) {
+            Ok(()) if spec.gateway.is_some() => on_gateways.push(claim),
             Ok(()) => allowed.push(spec),
             Err(kind) => rejections.push(Rejection::about(spec, kind)),
         }
@@ -148,9 +157,10 @@ pub(super) fn assign(
 
     let granted = grants.granted;
     rejections.extend(shared_addresses(&granted));
-    let (unique, repeated) = first_of_each_key(granted);
+    let (mut unique, repeated) = first_of_each_key(granted);
     rejections.splice(..0, repeated);
     precedence::record(rejections, &claims);
+    unique.extend(gateways::assign(&on_gateways, rejections));
     unique
 }
 

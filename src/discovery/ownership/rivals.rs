@@ -41,6 +41,7 @@ enum Subject<'a> {
     Wildcard(&'a str),
     Port(u16),
     Pod(SocketAddr),
+    OnGateway(&'a RouteKey),
 }
 
 impl Rivals {
@@ -56,7 +57,11 @@ impl Rivals {
         pins: &Pins,
     ) -> Box<[Interest]> {
         let mut interests: Vec<_> = names.map(|host| self.asks_for(Subject::of(host))).collect();
-        for RouteSpec { key, endpoints, .. } in routes {
+        for RouteSpec { key, endpoints, gateway, .. } in routes {
+            if gateway.is_some() {
+                interests.push(self.asks_for(Subject::OnGateway(key)));
+                continue;
+            }
             match key {
                 RouteKey::Name(host, _) => self.add_name(&mut interests, host, pins),
                 RouteKey::Port(port) => interests.push(self.asks_for(Subject::Port(*port))),

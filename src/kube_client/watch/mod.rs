@@ -37,6 +37,9 @@ const MIN_LIFETIME: Duration = Duration::from_secs(1);
 /// However short `--api-timeout` is, a watch has this long to open and for its end to arrive.
 const MIN_SLACK: Duration = Duration::from_secs(1);
 
+/// How often a missing CRD is looked for, in each `--api-timeout`.
+const CHECKS_WHILE_ABSENT: u32 = 6;
+
 pub(crate) enum Change<T> {
     /// Everything that exists; what is not here has been deleted.
     Listed(Vec<(Key, T)>),
@@ -55,6 +58,10 @@ pub(crate) enum Health {
     Allowed {
         asked: Instant,
     },
+    /// At this time the server did not have the kind's CRD, so there is no such object.
+    Absent {
+        as_of: Instant,
+    },
     Failing,
     /// Failing, and for this long every failure has been a 403.
     Denied {
@@ -71,7 +78,11 @@ pub(crate) async fn list_and_watch<T>(
     let mut watch = Watch::new(api, query, decode, apply);
     loop {
         let Err(failure) = watch.follow().await;
-        watch.handle_failure(failure).await;
+        if failure.error.code() == Some(404) && watch.query.resource.is_custom() {
+            watch.await_definition().await;
+        } else {
+            watch.handle_failure(failure).await;
+        }
     }
 }
 
@@ -88,6 +99,8 @@ struct Watch<T, D, A> {
     refreshed: Instant,
     /// `None` at the start, and while the watch is healthy.
     outage: Option<Outage>,
+    /// Our copy is empty because the CRD is missing.
+    is_absent: bool,
 }
 
 /// The failures since a watch was last healthy.
@@ -125,7 +138,18 @@ impl<T, D: FnMut(&Key, &str) -> Option<T>, A: FnMut(Change<T>)> Watch<T, D, A> {
         let health = WatchHealth { unhealthy_since: Some(now), errors: 0 };
         api.metrics.watches.lock().insert(id.clone(), health);
         let lister = Lister::default();
-        Self { api, query, id, decode, apply, lister, version: None, refreshed: now, outage: None }
+        Self {
+            api,
+            query,
+            id,
+            decode,
+            apply,
+            lister,
+            version: None,
+            refreshed: now,
+            outage: None,
+            is_absent: false,
+        }
     }
 
     /// Catches up with the server, and then makes one watch after another until one fails.
@@ -214,6 +238,7 @@ impl<T, D: FnMut(&Key, &str) -> Option<T>, A: FnMut(Change<T>)> Watch<T, D, A> {
 
         let (objects, server) = self.lister.list(&self.api, &self.query, &mut self.decode).await?;
         (self.apply)(Change::Listed(objects));
+        self.is_absent = false;
         self.version = Some(server.version.clone());
         self.refreshed = Instant::now();
         if let Some(outage) = &mut self.outage {
@@ -299,6 +324,20 @@ impl<T, D: FnMut(&Key, &str) -> Option<T>, A: FnMut(Change<T>)> Watch<T, D, A> {
             let namespace = self.query.namespace.clone();
             self.api.rechecks.request(namespace.filter(|_| outage.is_only_denied));
         }
+    }
+
+    /// A kind whose CRD is not installed has no objects, and that is no fault.
+    async fn await_definition(&mut self) {
+        let mut rechecks = self.api.rechecks.subscribe(self.query.namespace.clone());
+        if !std::mem::replace(&mut self.is_absent, true) {
+            (self.apply)(Change::Listed(Vec::new()));
+        }
+        self.version = None;
+        self.outage = None;
+        self.update_metrics(|health| health.unhealthy_since = None);
+        (self.apply)(Change::Health(Health::Absent { as_of: Instant::now() }));
+        let pause = (self.api.timeout / CHECKS_WHILE_ABSENT).mul_f64(0.75 + fastrand::f64() / 2.0);
+        let _ = timeout(pause, rechecks.next()).await;
     }
 
     /// Reports the failure, and waits until it is time to try again.

@@ -21,13 +21,16 @@ use crate::protocol::proxy_header::{self, Ends};
 use crate::proxy::admission::spare_sockets::SpareSocket;
 use crate::proxy::poller::{ConnectionId, Source};
 use crate::relay::{Relay, Side, Socket};
-use crate::routing::{Backend, Condition, ConnectPlan, Fault, PlannedAttempt, Route, Silence};
+use crate::routing::{
+    Backend, Condition, ConnectPlan, Draw, Fault, PlannedAttempt, Route, Silence,
+};
 use crate::telemetry::stats::Outcome;
 
 /// A turn dials one backend at most, so that a route whose backends all fail holds up no other.
 pub(super) struct Connect {
     pub(super) client: Client,
     route: Arc<Route>,
+    draw: Draw,
     started: Instant,
     plan: ConnectPlan,
     dials: usize,
@@ -58,9 +61,11 @@ struct Failure {
 
 impl Connect {
     pub(super) fn new(preread: Preread, route: Arc<Route>, id: ConnectionId, now: Instant) -> Self {
+        let draw = Draw::random();
         Self {
-            client: Client::new(preread, route.backends.has_standby()),
+            client: Client::new(preread, route.backends_for(draw).has_standby()),
             route,
+            draw,
             started: now,
             plan: ConnectPlan::new(id, now),
             dials: 0,
@@ -155,7 +160,7 @@ impl Connect {
     ) -> Result<Option<Attempt>, End> {
         let now = context.relay.now;
         self.follow_route(guard)?;
-        let Some(planned) = self.plan.next(&self.route.backends, now) else {
+        let Some(planned) = self.plan.next(self.route.backends_for(self.draw), now) else {
             let oldest = self.late.take_oldest().ok_or_else(|| self.give_up())?;
             return resume(oldest, guard, context).map(Some);
         };
@@ -171,7 +176,7 @@ impl Connect {
             id = %guard.id(),
             backend = %planned.backend.address,
             attempt = self.dials,
-            backends = self.route.backends.offered().len(),
+            backends = self.route.backends_for(self.draw).offered().len(),
             its_connections = planned.backend.open(),
             its_fault = planned.backend.condition().fault().map(display),
             "dialling"
@@ -215,7 +220,9 @@ impl Connect {
                 Poll::Ready(Ok(())) => {}
             }
             // The address may have passed to another tenant while the SYN was retransmitted.
-            if self.follow_route(guard)? && !self.route.backends.offers(&attempt.backend) {
+            if self.follow_route(guard)?
+                && !self.route.backends_for(self.draw).offers(&attempt.backend)
+            {
                 tracing::debug!(id = %guard.id(), "the backend has left the route meanwhile");
                 return Ok(Progress::Dropped);
             }
@@ -249,24 +256,27 @@ impl Connect {
         now: Instant,
     ) -> Progress {
         let planned = &attempt.planned;
-        attempt.deadline =
-            match self.plan.judge_silence(&self.route.backends, planned, attempt.asked, now) {
-                Silence::OutOfTime => return Progress::OutOfTime,
-                Silence::WaitUntil(deadline) => deadline,
-                Silence::TryAnother { or_wait_until } => {
-                    if let Some(socket) =
-                        guard.shared.admission.borrow_socket(&self.route.tenant.name)
-                    {
-                        self.plan.skip(planned);
-                        self.note_failure(planned, Outcome::NoAnswer, Fault::Silent);
-                        return Progress::Late(socket);
-                    }
-                    match or_wait_until {
-                        Some(deadline) => deadline,
-                        None => return self.got_no_answer(planned, Fault::Silent),
-                    }
+        attempt.deadline = match self.plan.judge_silence(
+            self.route.backends_for(self.draw),
+            planned,
+            attempt.asked,
+            now,
+        ) {
+            Silence::OutOfTime => return Progress::OutOfTime,
+            Silence::WaitUntil(deadline) => deadline,
+            Silence::TryAnother { or_wait_until } => {
+                if let Some(socket) = guard.shared.admission.borrow_socket(&self.route.tenant.name)
+                {
+                    self.plan.skip(planned);
+                    self.note_failure(planned, Outcome::NoAnswer, Fault::Silent);
+                    return Progress::Late(socket);
                 }
-            };
+                match or_wait_until {
+                    Some(deadline) => deadline,
+                    None => return self.got_no_answer(planned, Fault::Silent),
+                }
+            }
+        };
         Progress::Waiting
     }
 
@@ -313,7 +323,7 @@ impl Connect {
         let has_changed = !Arc::ptr_eq(route, &self.route);
         if has_changed {
             self.route = Arc::clone(route);
-            self.plan.follow(&route.backends);
+            self.plan.follow(route.backends_for(self.draw));
         }
         Ok(has_changed)
     }
@@ -378,6 +388,9 @@ impl Connect {
         }
         match self.route.spec.unresolved.first() {
             Some(name) => End::because(Outcome::NoBackend, format_args!("{name} does not resolve")),
+            None if self.route.has_backend() && !self.route.spec.shares.is_empty() => {
+                End::because(Outcome::NoBackend, "its share of the route has no backend")
+            }
             None => End::because(Outcome::NoBackend, "the route has no backend"),
         }
     }

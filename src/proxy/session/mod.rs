@@ -293,7 +293,7 @@ impl Session {
         }
         let end = end.into();
         if let Stage::Preread(preread) = &mut self.stage {
-            alert::send_if_due(preread, end.outcome);
+            alert::send_if_due(preread, &self.guard, end.outcome);
         }
         self.guard.end(end, self.stage.received());
         // Closing sends no FIN while another process, which may be hung, holds the sockets.

@@ -141,6 +141,7 @@ impl WorkerHandle {
 pub(in crate::proxy) struct AcceptorHandle {
     id: AcceptorId,
     pub(in crate::proxy) address: SocketAddr,
+    pub(in crate::proxy) route_by: RouteBy,
     worker: Arc<WorkerHandle>,
     stopped: Option<oneshot::Receiver<()>>,
 }
@@ -157,7 +158,7 @@ impl AcceptorHandle {
         let address = acceptor.address;
         worker.poller.register_listener(listener, id)?;
         worker.send(WorkerCommand::StartAcceptor(Box::new(acceptor)));
-        Ok(Self { id, address, worker: Arc::clone(worker), stopped: Some(stopped) })
+        Ok(Self { id, address, route_by, worker: Arc::clone(worker), stopped: Some(stopped) })
     }
 
     pub(in crate::proxy) fn is_stuck(&self, now: Instant) -> bool {

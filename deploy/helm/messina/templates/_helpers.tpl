@@ -60,5 +60,5 @@ labels:
 {{- end }}
 
 {{- define "messina.controller.enabled" -}}
-{{- if or .Values.drain.withNode .Values.discovery.publishStatus }}true{{ end -}}
+{{- if or .Values.drain.withNode .Values.discovery.publishStatus (.Values.gateway).enabled }}true{{ end -}}
 {{- end }}

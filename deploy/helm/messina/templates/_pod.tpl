@@ -70,6 +70,9 @@ tolerations:
 - name: MESSINA_SERVE_HTTP_INGRESSES
   value: "true"
 {{- end }}
+{{- if (.Values.gateway).enabled }}
+{{- include "messina.gateway.env" . }}
+{{- end }}
 {{- with .Values.extraEnvs }}
 {{ toYaml . }}
 {{- end }}

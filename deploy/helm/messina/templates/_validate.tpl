@@ -30,6 +30,13 @@
 {{- else if eq (include "messina.account" (dict "root" .)) (include "messina.account" (dict "root" . "part" "controller")) }}
   {{- fail "serviceAccount.name and controller.serviceAccount.name must differ: the proxies would get the controller's rights" }}
 {{- end }}
+{{- if and (.Values.gateway).enabled .Values.discovery.namespaces }}
+  {{- range .Values.gateway.namespaces }}
+    {{- if not (has . $.Values.discovery.namespaces) }}
+      {{- fail (printf "gateway.namespaces has %q, which discovery.namespaces leaves out: its Gateways would never be seen" .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- range $tenant, $entry := .Values.config.tenants }}
   {{- if and $entry.ownPort (not (has (toString $entry.ownPort) (toStrings $.Values.listenPorts))) }}
     {{- fail (printf "config.tenants.%s.ownPort is not one of listenPorts: no pod could start" $tenant) }}

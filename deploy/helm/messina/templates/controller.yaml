@@ -62,6 +62,9 @@ spec:
             {{- if .Values.discovery.publishStatus }}
             - --publish-service={{ .Release.Namespace }}/{{ $name }}
             {{- end }}
+            {{- if (.Values.gateway).enabled }}
+            - --replica-service={{ .Release.Namespace }}/{{ $name }}
+            {{- end }}
             {{- include "messina.args" . | nindent 12 }}
           {{- with include "messina.env" . }}
           env: {{- trim . | nindent 12 }}

@@ -90,6 +90,39 @@ metadata:
 {{ include "messina.rules.lease" (include "messina.name" .) }}
 {{- end }}
 
+{{- /* A Namespace's labels decide whether a listener's selector admits its routes. */}}
+{{- define "messina.rules.gatewayclasses" }}
+- {apiGroups: [gateway.networking.k8s.io], resources: [gatewayclasses], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+{{- end }}
+
+{{- define "messina.rules.gateways" }}
+- {apiGroups: [gateway.networking.k8s.io], resources: [gateways, tlsroutes, tcproutes, referencegrants], verbs: [list, watch]}
+{{- end }}
+
+{{- define "messina.rules.gateway-ports" }}
+- {apiGroups: [""], resources: [services], verbs: [list, watch]}
+{{- end }}
+
+{{- define "messina.rules.gatewayclass-status" }}
+{{- include "messina.rules.gatewayclasses" . }}
+- {apiGroups: [gateway.networking.k8s.io], resources: [gatewayclasses/status], verbs: [patch]}
+{{- end }}
+
+{{- define "messina.rules.gateway-status" }}
+{{- include "messina.rules.routes" . }}
+{{- include "messina.rules.gateways" . }}
+- {apiGroups: [gateway.networking.k8s.io], resources: [gateways/status, tlsroutes/status, tcproutes/status], verbs: [patch]}
+{{- end }}
+
+{{- define "messina.rules.gateway-services" }}
+{{- $name := printf "%s-gateways" (include "messina.name" .) }}
+{{- include "messina.rules.addresses" . }}
+- {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}], verbs: [get, list, watch, patch]}
+{{ include "messina.rules.lease" $name }}
+{{- end }}
+
 {{- $own := .Release.Namespace }}
 {{- $watched := .Values.discovery.namespaces | default (list "") }}
 {{- include "messina.serviceAccount" (dict "root" .) }}
@@ -112,4 +145,14 @@ metadata:
 {{- include "messina.role" (dict "root" $ "part" "controller" "purpose" "reports" "namespace" .) }}
 {{- end }}
 {{- include "messina.role" (dict "root" . "part" "controller" "purpose" "status" "namespace" $own) }}
+{{- end }}
+{{- if (.Values.gateway).enabled }}
+{{- range $watched }}
+{{- include "messina.role" (dict "root" $ "purpose" "gateways" "namespace" .) }}
+{{- include "messina.role" (dict "root" $ "part" "controller" "purpose" "gateway-status" "namespace" .) }}
+{{- end }}
+{{- include "messina.role" (dict "root" . "purpose" "gatewayclasses") }}
+{{- include "messina.role" (dict "root" . "purpose" "gateway-ports" "namespace" $own) }}
+{{- include "messina.role" (dict "root" . "part" "controller" "purpose" "gatewayclass-status") }}
+{{- include "messina.role" (dict "root" . "part" "controller" "purpose" "gateway-services" "namespace" $own) }}
 {{- end }}

@@ -51,8 +51,9 @@ pub(super) fn of_annotations(
 ) -> impl Iterator<Item = RejectionKind> {
     let of_annotation = move |annotation: Annotation<'_>| {
         let name = annotation.name;
-        if kind == ObjectKind::Ingress && [HOSTS, PORT, PORT_ROUTES].contains(&name) {
-            return Some(RejectionKind::OnlyForService { annotation: name.into() });
+        if kind != ObjectKind::Service && [HOSTS, PORT, PORT_ROUTES].contains(&name) {
+            let on = if kind == ObjectKind::Ingress { "an Ingress" } else { "this kind of object" };
+            return Some(RejectionKind::OnlyForService { annotation: name.into(), on });
         }
         // One that may restrict access is either enforced as it is, or refused in its own words.
         let meant = meant_by(annotation).filter(|_| !access::restricts(annotation, kind))?;

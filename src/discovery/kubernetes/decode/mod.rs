@@ -3,6 +3,7 @@
 mod access;
 mod annotations;
 mod endpoint_slice;
+mod gateway;
 mod ingress;
 mod misspellings;
 mod passthrough;
@@ -22,7 +23,7 @@ use super::model::{
 use crate::config::Kubernetes;
 use crate::discovery::ownership::Mark;
 use crate::kube_client::watch::Key;
-use crate::routing::{Host, ObjectKind, ObjectRef, RejectionKind, Source};
+use crate::routing::{Host, ObjectKind, RejectionKind, Source};
 use crate::telemetry::text::shortened;
 use annotations::Annotations;
 use ports::PortLists;
@@ -43,11 +44,13 @@ pub(super) struct Decoder {
     kind: ObjectKind,
     settings: Kubernetes,
     port_lists: PortLists,
+    /// The controller compares what it would write with what is there.
+    pub(super) keeps_gateway_status: bool,
 }
 
 impl Decoder {
     pub(super) fn new(kind: ObjectKind, settings: Kubernetes) -> Self {
-        Self { kind, settings, port_lists: PortLists::default() }
+        Self { kind, settings, port_lists: PortLists::default(), keeps_gateway_status: false }
     }
 
     /// `None` for an object that has nothing to do with us.
@@ -69,13 +72,8 @@ impl Decoder {
         if rules.is_empty() && rejections.is_empty() && !has_addresses {
             return Some(Object { route_object: None, body });
         }
-        let object_ref = ObjectRef {
-            kind: self.kind,
-            namespace: key.namespace.as_str().into(),
-            name: key.name.as_str().into(),
-        };
         let route_object = RouteObject {
-            source: Source::Object(Arc::new(object_ref)),
+            source: Source::of_object(self.kind, &key.namespace, &key.name),
             created: created(&meta),
             mark,
             may_be_for_http,
@@ -105,7 +103,7 @@ impl Decoder {
     }
 
     fn decode_kind(&mut self, json: &str) -> serde_json::Result<Option<Decoded>> {
-        let Self { kind, settings, port_lists } = self;
+        let Self { kind, settings, port_lists, keeps_gateway_status } = self;
         Ok(match kind {
             ObjectKind::Ingress => Some(ingress::decode(serde_json::from_str(json)?, settings)),
             ObjectKind::Service => {
@@ -113,6 +111,11 @@ impl Decoder {
             }
             ObjectKind::EndpointSlice => {
                 endpoint_slice::decode(serde_json::from_str(json)?, port_lists)
+            }
+            _ => {
+                let Some(settings) = &settings.gateway_api else { return Ok(None) };
+                let body = gateway::decode(*kind, json, settings, *keeps_gateway_status)?;
+                body.map(|body| Decoded { body, ..Decoded::default() })
             }
         })
     }

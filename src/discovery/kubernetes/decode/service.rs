@@ -14,7 +14,7 @@ use crate::discovery::kubernetes::model::{
     Body, ClusterRule, Exposure, PortRef, Ports, RouteRule, RuleKind, Service,
 };
 use crate::discovery::kubernetes::own_services;
-use crate::routing::{ObjectKind, ObjectRef, RejectionKind, RouteKey, Source};
+use crate::routing::{ObjectKind, RejectionKind, RouteKey, Source};
 
 const SERVICE_TYPE: &str = "scylla-operator.scylladb.com/scylla-service-type";
 const HOST_ID: &str = "internal.scylla-operator.scylladb.com/host-id";
@@ -64,7 +64,7 @@ pub(super) fn decode(
     Decoded { meta, body: Body::Service(service), ..decoded }
 }
 
-fn exposure(service: &core::Service) -> Exposure {
+pub(super) fn exposure(service: &core::Service) -> Exposure {
     let spec = service.spec.iter();
     let ips = spec.clone().flat_map(|spec| {
         let lists = spec.cluster_ips.iter().chain(&spec.external_ips);
@@ -134,8 +134,8 @@ fn tls_port(ports: &Ports) -> PortRef {
 
 fn source(meta: &ObjectMeta) -> Source {
     let [namespace, name] =
-        [&meta.namespace, &meta.name].map(|text| text.as_deref().unwrap_or_default().into());
-    Source::Object(Arc::new(ObjectRef { kind: ObjectKind::Service, namespace, name }))
+        [&meta.namespace, &meta.name].map(|text| text.as_deref().unwrap_or_default());
+    Source::of_object(ObjectKind::Service, namespace, name)
 }
 
 /// The name that scylla-operator would give this Service's Ingress.

@@ -193,7 +193,7 @@ impl World {
                 replica.builder.mark_all_changed(&replica.configured);
             }
             Event::Watches { are_current } => {
-                for kind in ObjectKind::ALL {
+                for kind in ObjectKind::CORE {
                     let current = Health::Current { as_of: Instant::now() };
                     let health = if are_current { current } else { Health::Failing };
                     replica.store.apply(kind, &None, Change::Health(health));

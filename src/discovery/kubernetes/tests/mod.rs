@@ -1,6 +1,7 @@
 //! From objects to a table, with no API server.
 
 mod access;
+mod gateways;
 mod incremental;
 mod ingress_status;
 mod mistakes;
@@ -15,8 +16,8 @@ use serde_json::json;
 use super::clusters::Clusters;
 use super::decode::Decoder;
 use super::freshness::Freshness;
+use super::gateway::UID_LABEL;
 use super::model::{Readiness, SliceEndpoint};
-use super::own_services::OwnServices;
 use super::retain::AddressOwners;
 use super::store::Store;
 use crate::config::{Config, StartupConfig};
@@ -57,9 +58,13 @@ struct Replica {
 impl Replica {
     fn new(config: &str) -> Self {
         let (startup, configured) = configure(config);
-        let freshness = Freshness::new(&[None], Duration::MAX, Instant::now());
-        let own_services = OwnServices::new(startup.kubernetes.as_ref().unwrap());
-        let store = Store::new(freshness, Clusters::default(), own_services);
+        let freshness = Freshness::new(
+            ObjectKind::CORE.map(|kind| (kind, None)),
+            Duration::MAX,
+            Instant::now(),
+        );
+        let settings = startup.kubernetes.as_ref().unwrap();
+        let store = Store::new(freshness, Clusters::default(), settings);
         let mut builder =
             Builder::new(Followers::new(&startup, false, Arc::default()), Arc::default());
         builder.mark_all_changed(&configured);
@@ -68,7 +73,11 @@ impl Replica {
     }
 
     fn put(&mut self, Object(object): &Object, exists: bool) {
-        let kind = ObjectKind::ALL.into_iter().find(|kind| object["kind"] == kind.name()).unwrap();
+        let mut kinds = ObjectKind::CORE.into_iter().chain(ObjectKind::OF_GATEWAYS);
+        let kind = match &object["metadata"]["labels"][UID_LABEL] {
+            serde_json::Value::Null => kinds.find(|kind| object["kind"] == kind.name()).unwrap(),
+            _ => ObjectKind::GatewayService,
+        };
         let key: Key = serde_json::from_value(object["metadata"].clone()).unwrap();
         let decoded = Decoder::new(kind, self.startup.kubernetes.clone().unwrap())
             .decode(&key, &object.to_string());

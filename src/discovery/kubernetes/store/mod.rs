@@ -1,4 +1,7 @@
-//! Our copy of the watched objects. After a change, only its own namespace is translated again.
+//! Our copy of the watched objects. After a change, only its own namespace is translated again,
+//! with those whose routes refer to it.
+
+mod objects;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,15 +9,17 @@ use std::time::Instant;
 
 use super::clusters::Clusters;
 use super::freshness::{Freshness, Scope};
-use super::model::{Body, Object, RouteObject};
+use super::gateway::{self, Dependents, Gateways, MissingKinds};
+use super::model::{Body, Object};
 use super::own_services::OwnServices;
 use super::retain::{self, AddressOwners};
 use super::translate::{Translation, translate};
+use crate::config::Kubernetes;
 use crate::discovery::address_policy::{AddressPolicy, OwnAddresses};
 use crate::discovery::clusters::ClusterSpec;
 use crate::discovery::ownership::{Claim, ClaimState, Tenants};
 use crate::kube_client::watch::{Change, Health, Key};
-use crate::routing::{Host, ObjectKind, ObjectRef, Rejection, SourceLists, TenantMistakes};
+use crate::routing::{GatewayPorts, Host, ObjectKind, Rejection, SourceLists, TenantMistakes};
 
 pub(in crate::discovery) struct Store {
     namespaces: BTreeMap<Arc<str>, Namespace>,
@@ -34,6 +39,11 @@ pub(in crate::discovery) struct Store {
     routes_lost: usize,
     pub(super) clusters: Clusters,
     pub(super) own_services: OwnServices,
+    pub(super) gateways: Gateways,
+    /// A class, a Gateway or a Gateway's Service has changed since `gateways` was made.
+    are_gateways_stale: bool,
+    dependents: Dependents,
+    missing_kinds: MissingKinds,
 }
 
 #[derive(Default)]
@@ -55,6 +65,8 @@ pub(in crate::discovery) struct Translated {
     pub(in crate::discovery) has_new_policy: bool,
     /// A namespace has begun or ceased to deny us.
     pub(in crate::discovery) has_new_denials: bool,
+    /// A Gateway has gained, lost or changed a port.
+    pub(in crate::discovery) has_new_ports: bool,
     pub(in crate::discovery) mass_removal: Option<MassRemoval>,
 }
 
@@ -65,7 +77,7 @@ pub(in crate::discovery) struct MassRemoval {
 }
 
 impl Store {
-    pub(super) fn new(freshness: Freshness, clusters: Clusters, own_services: OwnServices) -> Self {
+    pub(super) fn new(freshness: Freshness, clusters: Clusters, settings: &Kubernetes) -> Self {
         Self {
             namespaces: BTreeMap::new(),
             changed: Tenants::new(),
@@ -77,7 +89,11 @@ impl Store {
             complete_claims: 0,
             routes_lost: 0,
             clusters,
-            own_services,
+            own_services: OwnServices::new(settings),
+            gateways: Gateways::none(settings.gateway_api.as_ref().map(|it| it.ports.clone())),
+            are_gateways_stale: false,
+            dependents: Dependents::default(),
+            missing_kinds: MissingKinds::default(),
         }
     }
 
@@ -90,14 +106,19 @@ impl Store {
     }
 
     fn put(&mut self, kind: ObjectKind, key: Key, object: Option<Object>) {
-        let namespace = self.namespaces.entry(key.namespace.into());
+        // A Namespace is kept with the objects in it, whose routes depend on its labels.
+        let name = if kind == ObjectKind::Namespace { &key.name } else { &key.namespace };
+        let namespace = self.namespaces.entry(name.as_str().into());
         self.changed.insert(namespace.key().clone());
-        let namespace = namespace.or_default();
+        let objects = &mut namespace.or_default().objects;
         let key = (kind, key.name.into());
-        match object {
-            Some(object) => namespace.objects.insert(key, Box::new(object)),
-            None => namespace.objects.remove(&key),
-        };
+        let old = objects.remove(&key);
+        self.are_gateways_stale |=
+            match (old.as_ref().map(|it| &it.body), object.as_ref().map(|it| &it.body)) {
+                (Some(Body::Gateway(old)), Some(Body::Gateway(new))) => old.spec != new.spec,
+                _ => shapes_gateways(kind),
+            };
+        objects.extend(object.map(|object| (key, Box::new(object))));
     }
 
     fn replace(&mut self, kind: ObjectKind, scope: &Scope, objects: Vec<(Key, Object)>) {
@@ -110,10 +131,12 @@ impl Store {
         for (key, object) in objects {
             self.put(kind, key, Some(object));
         }
+        self.are_gateways_stale |= shapes_gateways(kind);
         self.freshness.record_list(kind, scope);
     }
 
     fn record_health(&mut self, kind: ObjectKind, scope: &Scope, health: Health) {
+        self.missing_kinds.record(kind, health);
         let was_forbidden = self.freshness.is_forbidden(kind, scope);
         self.freshness.record_health(kind, scope, health, Instant::now());
         let is_forbidden = self.freshness.is_forbidden(kind, scope);
@@ -121,6 +144,7 @@ impl Store {
             && is_forbidden != was_forbidden
         {
             self.changed.insert(name.clone());
+            self.are_gateways_stale |= shapes_gateways(kind);
             if is_forbidden {
                 tracing::warn!(
                     namespace = &**name,
@@ -141,6 +165,8 @@ impl Store {
 
     /// Brings the claims up to date.
     pub(in crate::discovery) fn translate(&mut self, policy: &AddressPolicy) -> Translated {
+        self.missing_kinds.log();
+        let has_new_ports = self.index_gateways();
         let policy = policy.with_own_addresses(self.own_addresses());
         let has_new_policy = self.policy != policy;
         if has_new_policy {
@@ -159,6 +185,8 @@ impl Store {
 
         let routes_before = self.routes_lost + self.complete_claims;
         let mut namespaces = std::mem::take(&mut self.changed);
+        let dependents = namespaces.iter().flat_map(|name| self.dependents.of_namespace(name));
+        namespaces.extend(dependents.cloned().collect::<Vec<_>>());
         namespaces.extend(self.retaining.iter().filter(|it| !self.doubt.covers(it)).cloned());
         namespaces.retain(|name| {
             self.translate_namespace(name, earlier_doubt.covers(name), forbidden.contains(name))
@@ -166,7 +194,22 @@ impl Store {
         namespaces.extend(self.withhold_stale_endpoints());
         self.rebuild_clusters(&mut namespaces);
         let mass_removal = self.take_mass_removal(routes_before);
-        Translated { namespaces, has_new_policy, has_new_denials, mass_removal }
+        Translated { namespaces, has_new_policy, has_new_denials, has_new_ports, mass_removal }
+    }
+
+    /// Marks the namespaces that a changed Gateway concerns. Returns whether the ports have changed.
+    fn index_gateways(&mut self) -> bool {
+        if !std::mem::take(&mut self.are_gateways_stale) {
+            return false;
+        }
+        let next = self.gateways.next(self);
+        for gateway in next.differences(&self.gateways) {
+            self.changed.extend(gateway.object().map(|object| Arc::from(&*object.namespace)));
+            self.changed.extend(self.dependents.of_gateway(gateway).cloned());
+        }
+        self.changed.extend(self.retaining.iter().cloned());
+        let previous = std::mem::replace(&mut self.gateways, next);
+        previous.ports != self.gateways.ports
     }
 
     /// Returns whether its translation has changed.
@@ -176,12 +219,16 @@ impl Store {
         was_in_doubt: bool,
         is_forbidden: bool,
     ) -> bool {
+        let mut of_gateways = gateway::translate(name, self);
+        self.dependents.set(name, std::mem::take(&mut of_gateways.dependencies));
+        let mut translation = translate(name, &self.objects_in(name), of_gateways, &self.policy);
         let Some(namespace) = self.namespaces.get_mut(name) else { return false };
         let is_in_doubt = self.doubt.covers(name);
-        let mut translation = namespace.translate(name, &self.freshness, &self.policy);
         let mut lost = Vec::new();
         if is_in_doubt || was_in_doubt {
             lost = retain::lost_claims(&namespace.translation.claims, &translation.claims);
+            // A port that its Gateway has lost may go to another.
+            lost.retain(|claim| claim.spec.gateway.iter().all(|it| self.gateways.ports.has(it)));
         }
         // A new replica has no old routes of a forbidden namespace, and we must agree with it.
         if is_in_doubt && !lost.is_empty() && !is_forbidden {
@@ -225,10 +272,12 @@ impl Store {
     }
 
     fn own_addresses(&self) -> OwnAddresses {
-        self.own_services.addresses(|namespace| {
+        let mut addresses = self.own_services.addresses(|namespace| {
             let objects = self.namespaces.get(namespace).into_iter().flat_map(|it| &it.objects);
             objects.map(|((_, name), object)| (&**name, &**object)).collect()
-        })
+        });
+        addresses.add(&self.gateways.own_addresses);
+        addresses
     }
 
     /// Returns the namespaces in which a retained claim had some.
@@ -305,15 +354,13 @@ impl Store {
         &self.denying
     }
 
-    pub(super) fn route_objects(&self) -> impl Iterator<Item = &RouteObject> {
-        let objects = self.namespaces.values().flat_map(|namespace| namespace.objects.values());
-        objects.filter_map(|object| object.route_object.as_deref())
+    pub(in crate::discovery) fn gateway_ports(&self) -> Arc<GatewayPorts> {
+        Arc::clone(&self.gateways.ports)
     }
+}
 
-    pub(super) fn route_object(&self, object: &ObjectRef) -> Option<&RouteObject> {
-        let objects = &self.namespaces.get(&*object.namespace)?.objects;
-        objects.get(&(object.kind, object.name.clone()))?.route_object.as_deref()
-    }
+fn shapes_gateways(kind: ObjectKind) -> bool {
+    matches!(kind, ObjectKind::GatewayClass | ObjectKind::Gateway | ObjectKind::GatewayService)
 }
 
 impl Doubt {
@@ -325,23 +372,4 @@ impl Doubt {
 /// A route that loses its Service and then its Ingress must count as lost only once.
 fn count_complete<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> usize {
     claims.into_iter().filter(|claim| claim.state != ClaimState::Incomplete).count()
-}
-
-impl Namespace {
-    /// Objects of a kind that the namespace forbids us to read are left out.
-    fn translate(
-        &self,
-        name: &Arc<str>,
-        freshness: &Freshness,
-        policy: &AddressPolicy,
-    ) -> Translation {
-        let scope = Some(name.clone());
-        let mut readable = ObjectKind::ALL.to_vec();
-        readable.retain(|kind| !freshness.is_forbidden(*kind, &scope));
-        let objects: Vec<_> = (self.objects.iter())
-            .filter(|((kind, _), _)| readable.contains(kind))
-            .map(|((_, name), object)| (&**name, &**object))
-            .collect();
-        translate(name, &objects, policy)
-    }
 }
