@@ -8,8 +8,8 @@ use super::{ReloadableConfig, StartupConfig};
 
 pub(super) const DEFAULT_CONTROLLER: &str = "messina/gateway-controller";
 
-/// Just below the node ports.
-pub(super) const DEFAULT_PORTS: RangeInclusive<u16> = 28000..=29999;
+/// Below the node ports, and clear of the ports that ScyllaDB and Cassandra use.
+pub(super) const DEFAULT_PORTS: RangeInclusive<u16> = 28000..=28999;
 
 /// The defaults of Kubernetes and of Linux.
 const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;

@@ -230,7 +230,7 @@ pub(crate) struct Options {
     #[arg(long, env = "MESSINA_GATEWAY_CONTROLLER", value_name = "NAME", help_heading = GATEWAYS)]
     pub(super) gateway_controller: Option<Text<Label>>,
 
-    /// The ports to allot to Gateways' listeners [default: 28000-29999]
+    /// The ports to allot to Gateways' listeners [default: 28000-28999]
     #[arg(long, env = "MESSINA_GATEWAY_PORTS", value_name = "FIRST-LAST", help_heading = GATEWAYS)]
     pub(super) gateway_ports: Option<Text<PortRange>>,
 

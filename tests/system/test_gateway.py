@@ -66,7 +66,7 @@ def test_each_gateway_sees_its_own_routes_and_no_addition_or_upgrade_closes_a_co
     ours.proxy.process.wait()
     assert [client.is_open() for client in held] == [True, True]
     assert (answer(main, "db.apart.test"), answer(plain)) == ("main", "plain")
-    assert (ours.address("main"), successor.metric("drain_orphans")) == (main, 0)
+    assert (ours.address("main"), successor.metric("drain_connections_remaining")) == (main, 0)
     explained = run(BUILD_DIR / "messina", "routes", "db.apart.test:443", "--admin", successor.admin).stdout
     assert f"port 443 of Gateway {ours.tenant}/main, who arrive on port {split(main)[1]}" in explained
 
@@ -86,7 +86,7 @@ def test_weights_divide_new_clients_and_an_invalid_backends_share_is_refused(san
     counts = Counter(answer(main, "a.b.test") for _ in range(400))
     # A fair draw is outside these bounds less than once in a million runs.
     assert set(counts) == {"new", ""} and 55 < counts[""] < 150, counts
-    assert held.is_open() and ours.proxy.metric("drain_orphans") == 0
+    assert held.is_open() and ours.proxy.metric("drain_connections_remaining") == 0
 
 
 def test_a_revoked_grant_and_a_lost_label_each_drain_their_connections(sandbox, crds):
@@ -195,7 +195,7 @@ def test_a_tenant_chooses_neither_its_port_nor_more_of_its_service_than_is_allow
     ours.add_gateway("forged", tls())
     uid = get("-n", ours.tenant, "gateway/forged")["metadata"]["uid"]
     labels = {"messina/installation": "messina", "messina/gateway-uid": uid}
-    spec = {"ports": [{"name": "tls-443", "port": 443, "targetPort": 29999}]}
+    spec = {"ports": [{"name": "tls-443", "port": 443, "targetPort": 28999}]}
     apply(resource("v1", "Service", ours.tenant, "forged", labels, spec=spec))
     apply(route(ours.tenant, "db", [*MAIN, {"name": "forged"}], [ours.add_backend("db")], "db.test"))
     expect_answer(ours.address("main"), "db.test", "db")
@@ -210,7 +210,7 @@ def test_a_tenant_chooses_neither_its_port_nor_more_of_its_service_than_is_allow
         ("--kubernetes --gateway-api --gateway-ports=29000-30000", "with the node ports, but has 30000"),
         ("--kubernetes --gateway-api --gateway-ports=60000-62000", "with the ephemeral ports, but has 60000"),
         ("--kubernetes --gateway-api --port-range=27000-28005", "with --port-range, but has 28000"),
-        ("--kubernetes --gateway-api --listen=:29142", "with --listen, but has 29142"),
+        ("--kubernetes --gateway-api --listen=:28142", "with --listen, but has 28142"),
     ],
 )
 def test_ports_that_have_another_use_are_refused(flags, cause):

@@ -85,7 +85,7 @@ gateway:
   createClass: true
   controllerName: messina/gateway-controller    # each installation in a cluster needs its own
   namespaces: []            # those that may have a Gateway; default: all
-  ports: 28000-29999        # where the proxies listen for Gateways, on every node
+  ports: 28000-28999        # where the proxies listen for Gateways, on every node
   infrastructureKeys: []    # the labels and annotations that a Gateway may put on its Service
   # Those of service.annotations that only the chart's own Service gets. The well-known ones that name
   # one address or one DNS record are left out already.

@@ -17,7 +17,7 @@ pub(crate) fn warn_of_ephemeral_ports(ports: &RangeInclusive<u16>) {
     }
 }
 
-/// Reads `1024 65535`, or `28000-29999,31000`.
+/// Reads `1024 65535`, or `28000-28999,31000`.
 fn read_ranges(sysctl: &str) -> Vec<RangeInclusive<u16>> {
     let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/{sysctl}")).unwrap_or_default();
     let range = |item: &str| {
