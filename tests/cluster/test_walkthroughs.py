@@ -1,20 +1,19 @@
 """Follows the manual's two walk-throughs for Kubernetes. Each page ends with a list of what is replaced here."""
 
-import re
-
 import pytest
 import yaml
 from balancer import IP, Balancer
-from cassandra_cluster import DOMAIN, RIG
+from cassandra_cluster import DOMAIN, RIG, logged_host_id
 from cluster import apply, get, kubectl, resource
-from harness import ROOT, Admin, Sandbox, run
-from release import PROXY, Release
+from harness import Admin, Sandbox, run
+from release import PROXY, Release, container_status, is_ready
 from scylla_operator import ScyllaCluster
 from waiting import eventually
-from walkthrough import HOST_ID, Walkthrough
+from walkthrough import Walkthrough, Workstation
 
 IMAGE = "registry.example.com/messina:0.1.0"
 SHOP = "--namespace=shop"
+SKIPPED = "docker build", "python3 -m venv", "pip install"
 
 
 class Site:
@@ -22,8 +21,7 @@ class Site:
 
     def __init__(self, sandbox, pool):
         self.sandbox, self.pool, self.release = sandbox, pool, Release(pool)
-        (sandbox.directory / "deploy").symlink_to(ROOT / "deploy")
-        self.replace = {f"docker build -t {IMAGE} .": lambda: None, f"docker push {IMAGE}": self.push_image}
+        self.workstation = Workstation(sandbox)
 
     def push_image(self):
         for node in self.pool:
@@ -31,8 +29,7 @@ class Site:
 
     def start_balancer(self):
         Balancer(self.sandbox, self.pool, cuts=False)
-        run("mount", "--bind", self.sandbox.file(f"127.0.0.1 localhost\n{IP} {DOMAIN}\n"), "/etc/hosts")
-        self.sandbox.callback(run, "umount", "/etc/hosts")
+        self.workstation.add_dns_record(DOMAIN, IP)
 
     def await_routes(self, host_ids):
         """The pages allow a few seconds for this."""
@@ -70,8 +67,9 @@ def site(pool, tmp_path, request):
 
 @pytest.mark.brief
 def test_scylla_operator(site):
-    page = Walkthrough("walkthrough-scylla-operator.md", site.sandbox.directory)
+    page = Walkthrough("walkthrough-scylla-operator.md", site.workstation)
     service, ingress = map(yaml.safe_load, page.excerpts())
+    site.workstation.use_python("python")
     host_ids = set()
 
     def operate():
@@ -79,13 +77,8 @@ def test_scylla_operator(site):
         host_ids.update(cluster.host_ids)
 
     page.follow(
-        replace={
-            **site.replace,
-            "kubectl apply -f scylla.yaml": operate,
-            "kubectl -n shop wait --for=condition=Available --timeout=20m scyllacluster/shop": lambda: None,
-            "python3 -m venv driver": lambda: None,
-            "driver/bin/pip install scylla-driver==3.29.5": lambda: page.use_python("driver", "python"),
-        },
+        skip=[*SKIPPED, "wait --for=condition=Available"],
+        replace={f"docker push {IMAGE}": site.push_image, "apply -f scylla.yaml": operate},
         before={
             "get service messina": site.start_balancer,
             "messina routes": lambda: site.await_routes(host_ids),
@@ -95,18 +88,16 @@ def test_scylla_operator(site):
 
 
 def test_cassandra(site):
-    page = Walkthrough("walkthrough-cassandra.md", site.sandbox.directory)
+    page = Walkthrough("walkthrough-cassandra.md", site.workstation)
     provide_cassandra_image(site)
     provide_volumes(site)
+    site.workstation.use_python("cassandra-driver")
 
     page.follow(
-        replace={
-            **site.replace,
-            "python3 -m venv driver": lambda: None,
-            "driver/bin/pip install cassandra-driver==3.30.1": lambda: page.use_python("driver", "cassandra-driver"),
-        },
+        skip=SKIPPED,
+        replace={f"docker push {IMAGE}": site.push_image},
         before={
-            "rollout status statefulset/cassandra": lambda: resolve_seed(site),
+            "rollout status statefulset/cassandra": lambda: await_seed(site),
             "get service messina": site.start_balancer,
             "messina routes": lambda: site.await_routes(logged_host_ids()),
         },
@@ -136,8 +127,8 @@ def provide_volumes(site):
         apply(resource("v1", "PersistentVolume", None, node.name, spec=spec))
 
 
-def resolve_seed(site):
-    """Answers for the first pod's name, as a cluster's DNS does."""
+def await_seed(site):
+    """Answers for the first pod's name, as a cluster's DNS does, and fails early if that pod can't start."""
     for condition in ("create", "jsonpath={.status.podIP}"):
         kubectl(SHOP, "wait", f"--for={condition}", "--timeout=90s", "pod/cassandra-0")
     pod = get(SHOP, "pod/cassandra-0")
@@ -145,8 +136,13 @@ def resolve_seed(site):
     flags = "--no-daemon", "--conf-file", "--no-resolv", "--no-hosts", "--bind-interfaces", "--local=/cluster.local/"
     site.sandbox.spawn("dnsmasq", *flags, f"--listen-address={IP}", f"--host-record={record}")
 
+    def is_serving():
+        seed = get(SHOP, "pod/cassandra-0")
+        assert not container_status(seed).get("restartCount"), "Cassandra has exited"
+        return is_ready(seed)
+
+    eventually("the seed", is_serving)
+
 
 def logged_host_ids():
-    """From the nodes' own logs, so that they owe nothing to the proxy."""
-    logs = (kubectl(SHOP, "logs", f"cassandra-{ordinal}") for ordinal in range(3))
-    return {re.search(rf"host ?id.*({HOST_ID.pattern})", log, re.I)[1] for log in logs}
+    return {logged_host_id(kubectl(SHOP, "logs", f"cassandra-{ordinal}")) for ordinal in range(3)}

@@ -9,6 +9,11 @@ DOMAIN = "cql.shop.example.com"
 PORT = 9142
 
 
+def logged_host_id(log):
+    """From the node's own log, so that it owes nothing to the proxy. Only a first start logs it."""
+    return re.search(r"host ?id.*([0-9a-f]{8}-[0-9a-f-]{27})", log, re.I)[1]
+
+
 class Node:
     def __init__(self, cluster, number):
         self.cluster, self.number, self.ip = cluster, number, f"198.18.1.{number}"
@@ -35,8 +40,7 @@ class Node:
             until(f"node {self.number}", lambda line=line: line in self.log(), pause=0.3)
 
     def read_host_id(self):
-        """From the node's own log, so that it owes nothing to the proxy. Only a first start logs it."""
-        self.host_id = re.search(r"host ?id.*([0-9a-f]{8}-[0-9a-f-]{27})", self.log(), re.I)[1]
+        self.host_id = logged_host_id(self.log())
 
 
 class Cassandra:

@@ -3,22 +3,27 @@
 A code block is one of these:
 
 - A file, if the sentence before it ends with its name, as in "Save this as `values.yaml`:".
-- Commands, if it is marked `sh`. Each runs in a shell of its own.
+- Commands, if it is marked `sh`. Each runs in a shell of its own. They are for the workstation, unless the first line
+  names other machines, as in "# On db1, then db2".
 - What the commands before it print, if it is marked `text`.
 - An excerpt, which the test must take with `excerpts`.
 """
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-from harness import BUILD_DIR, ROOT, run
+from harness import BUILD_DIR, ROOT, Sandbox, run
 
 Actions = Mapping[str, Callable[[], object]]
+Shell = Callable[[str], str]
 
+WORKSTATION = "workstation"
 BLOCK = re.compile(r"(?:`(?P<file>[\w.-]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```", re.M | re.S)
+MACHINES = re.compile(r"# On (.+)")
 HOST_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # These differ from one run to the next.
 UNSTABLE = {
@@ -27,12 +32,11 @@ UNSTABLE = {
     r"198\.18\.10\d\.\d+": "POD_IP",
     r"198\.19\.\d+\.\d+": "CLUSTER_IP",
     r":3\d{4}/TCP": ":NODE_PORT/TCP",
-    r" (\d+m)?\d+s$": " AGE",
+    r":\d{5} to ": ":CLIENT_PORT to ",
+    r" (\d+[ms])+$": " AGE",
 }
-# These would change the machine itself, or need the internet.
-NEVER_RUN = re.compile(r"\b(systemctl|apt|apt-get|dpkg|docker|pip)\b")
-# The tests run as root.
-SUDO = 'sudo() { "$@"; }'
+# On the workstation these would change the machine itself, need the internet, or compile for minutes.
+NEVER_RUN = re.compile(r"\b(sudo|systemctl|apt|apt-get|dpkg|docker|pip|curl|cargo|packaging/release)\b")
 
 
 @dataclass
@@ -41,10 +45,45 @@ class Block:
     language: str
     text: str
 
+    def commands(self) -> list[str]:
+        return [line for line in re.split(r"(?<!\\)\n+", self.text.strip()) if not MACHINES.match(line)]
+
+    def machines(self) -> list[str]:
+        comment = MACHINES.match(self.text)
+        return comment[1].split(", then ") if comment else [WORKSTATION]
+
+
+class Workstation:
+    """The reader's directory, beside a source tree whose `target` is empty. A program in `bin` hides the real one."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self.directory, self.source, self.bin = (sandbox.directory / name for name in ("shop", "messina", "bin"))
+        for directory in (self.directory, self.source, self.bin):
+            directory.mkdir()
+        for entry in ROOT.iterdir():
+            if entry.name not in ("target", ".git"):
+                (self.source / entry.name).symlink_to(entry)
+
+    def run(self, command: str) -> str:
+        assert not NEVER_RUN.search(command), f"the test must replace: {command}"
+        env = os.environ | {"PATH": f"{self.bin}:{BUILD_DIR}:{os.environ['PATH']}"}
+        return run(*bash(command), cwd=self.directory, env=env).stdout
+
+    def add_dns_record(self, name: str, ip: str) -> None:
+        run("mount", "--bind", self._sandbox.file(f"127.0.0.1 localhost\n{ip} {name}\n"), "/etc/hosts")
+        self._sandbox.callback(run, "umount", "/etc/hosts")
+
+    def use_python(self, environment: str) -> None:
+        """Puts one of the tools' environments where the pages make their own."""
+        (self.directory / "driver").symlink_to(Path(os.environ["TOOLS"]) / environment)
+
 
 class Walkthrough:
-    def __init__(self, page: str, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, page: str, workstation: Workstation, **machines: Shell) -> None:
+        """Each of `machines` runs a command, and returns what it printed."""
+        self._directory = workstation.directory
+        self._shells = {WORKSTATION: workstation.run, **machines}
         text = (ROOT / "docs" / page).read_text()
         self._blocks = [Block(**match.groupdict()) for match in BLOCK.finditer(text)]
         self._printed: dict[str, str] = {}
@@ -59,52 +98,53 @@ class Walkthrough:
         self._blocks = [block for block in self._blocks if block not in taken]
         return [block.text for block in taken]
 
-    def printed_by(self, words: str) -> str:
-        [printed] = (printed for command, printed in self._printed.items() if words in command)
-        return printed
-
-    def follow(self, *, replace: Actions, before: Actions) -> None:
-        """`replace` acts in place of a whole command, and `before` ahead of any command that has those words."""
-        unused, differences, printed = {*replace, *before}, [], ""
+    def follow(self, *, skip: Sequence[str], replace: Actions, before: Actions) -> None:
+        """Each key is some words of one command. An action runs in place of that command, or ahead of it."""
+        replacements = {self._command_with(words): action for words, action in replace.items()}
+        replacements |= {self._command_with(words): lambda: None for words in skip}
+        preparations = {self._command_with(words): action for words, action in before.items()}
+        differences, printed = [], ""
         for block in self._blocks:
             if block.file:
-                (self.directory / block.file).write_text(block.text)
+                (self._directory / block.file).write_text(block.text)
             elif block.language == "sh":
-                printed = ""
-                for command in re.split(r"(?<!\\)\n+", block.text.strip()):
-                    for words in (words for words in before if words in command):
-                        before[words]()
-                        unused.discard(words)
-                    if command in replace:
-                        replace[command]()
-                        unused.discard(command)
-                    else:
-                        printed += self._run(command)
+                printed = self._run(block, replacements, preparations)
             else:
                 assert block.language == "text", f"no test uses this block:\n{block.text}"
                 if missing := lines_not_printed(block.text, printed):
                     differences.append("\n".join(["The page shows:", *missing, "The commands printed:", printed]))
         assert not differences, "\n".join(differences)
-        assert not unused, f"the page has no such commands: {unused}"
 
     def expect_every_node(self, host_ids: set[str]) -> None:
         """The page's host ids are those of another run, so this checks the real ones."""
         assert len(host_ids) == 3
-        for words in ("messina probe", "query.py"):
-            assert set(HOST_ID.findall(self.printed_by(words))) == host_ids, words
+        for words in ("messina routes", "messina probe", "python query.py"):
+            assert set(HOST_ID.findall(self._printed[self._command_with(words)])) == host_ids, words
 
-    def use_python(self, name: str, environment: str) -> None:
-        """Puts one of the tools' environments where the page would make its own."""
-        (self.directory / name).symlink_to(Path(os.environ["TOOLS"]) / environment)
+    def _command_with(self, words: str) -> str:
+        commands = (command for block in self._blocks if block.language == "sh" for command in block.commands())
+        found = [command for command in commands if words in command]
+        assert len(found) == 1, f"the page must have one command with {words!r}, and has {found}"
+        return found[0]
 
-    def _run(self, command: str) -> str:
-        assert not NEVER_RUN.search(command), f"the test must replace: {command}"
-        env = os.environ | {"PATH": f"{BUILD_DIR}:{os.environ['PATH']}"}
-        script = f"exec 2>&1; {SUDO}\n{command}"
-        printed = run("bash", "-eo", "pipefail", "-c", script, cwd=self.directory, env=env).stdout
-        print(f"$ {command}\n{printed}", end="")
-        self._printed[command] = printed
+    def _run(self, block: Block, replacements: Actions, preparations: Actions) -> str:
+        printed = ""
+        for machine, command in product(block.machines(), block.commands()):
+            print(f"{machine}$ {command}", flush=True)
+            if command in preparations:
+                preparations[command]()
+            if command in replacements:
+                replacements[command]()
+                continue
+            self._printed[command] = self._shells[machine](command)
+            print(self._printed[command], end="", flush=True)
+            printed += self._printed[command]
         return printed
+
+
+def bash(command: str) -> list[str]:
+    """Errors are printed among the output, as in a terminal."""
+    return ["bash", "-eo", "pipefail", "-c", f"exec 2>&1\n{command}"]
 
 
 def lines_not_printed(shown: str, printed: str) -> list[str]:
