@@ -45,6 +45,7 @@ pub(crate) struct Guard {
 
     /// [default: text]
     #[arg(long, env = "MESSINA_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(ignore_case = true)]
     log_format: Option<LogFormat>,
 }
 

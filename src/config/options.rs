@@ -305,6 +305,8 @@ pub(crate) struct Options {
 
     /// [default: text]
     #[arg(long, env = "MESSINA_LOG_FORMAT", value_name = "FORMAT", help_heading = OUTPUT)]
+    #[arg(ignore_case = true)]
+    #[serde(deserialize_with = "log_format")]
     pub(super) log_format: Option<LogFormat>,
 
     /// off, error, warn, info, or debug for each decision about a connection [default: info]
@@ -341,6 +343,11 @@ pub(super) struct TenantEntry {
     pub(super) allow_sources: Option<Networks>,
     #[serde(deserialize_with = "source_lists::networks")]
     pub(super) deny_sources: Option<Networks>,
+}
+
+/// Its flag is no `Text`, so that `--help` and completions list the formats.
+fn log_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<LogFormat>, D::Error> {
+    Ok(Option::deserialize(deserializer)?.map(|Text(format)| format))
 }
 
 /// A route's tenant is read without stray spaces, so these names must be too, or they match none.

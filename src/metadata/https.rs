@@ -132,12 +132,11 @@ impl Service {
         when_shed: oneshot::Receiver<()>,
     ) {
         let mut known = Known::default();
+        let call = self.call(stream, peer, &mut caller, &mut known);
         let result = tokio::select! {
             biased;
             _ = when_shed => Ok(Outcome::Shed),
-            result = timeout(self.call_timeout, self.call(stream, peer, &mut caller, &mut known)) => {
-                result.unwrap_or(Ok(Outcome::Timeout))
-            }
+            result = timeout(self.call_timeout, call) => result.unwrap_or(Ok(Outcome::Timeout)),
         };
         let outcome = result.unwrap_or_else(|Failure(outcome, error)| {
             let Known { tenant, received } = known;

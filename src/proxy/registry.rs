@@ -101,8 +101,8 @@ impl Registry {
         }
     }
 
-    /// Has the workers measure these relays and look up their `Connection::source`, and blocks until
-    /// they have. That takes system calls, so it is not done before someone asks.
+    /// Has the workers measure these relays and look up their `Connection::source`, and blocks
+    /// until they have. That takes system calls, so it is not done before someone asks.
     pub(crate) fn measure(connections: &[Arc<Connection>]) -> HashMap<ConnectionId, Timings> {
         let (sender, answers) = mpsc::channel();
         for connection in connections {

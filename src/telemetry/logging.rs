@@ -7,7 +7,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
@@ -43,12 +42,20 @@ impl Figures for LogFigures {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub(crate) enum LogFormat {
     #[default]
     Text,
     Json,
+}
+
+impl std::str::FromStr for LogFormat {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let format = clap::ValueEnum::from_str(text, true);
+        format.map_err(|_| format!("{text:?} is not a log format: write text or json"))
+    }
 }
 
 /// The queue of the thread that writes the log. Dropping it flushes the queue.

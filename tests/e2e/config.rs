@@ -150,3 +150,12 @@ async fn a_thousand_table_swaps_close_no_connection() {
     assert_eq!(proxy.metric("connections_ended_total").await, 0.0);
     traffic.finish().await;
 }
+
+#[tokio::test]
+async fn the_log_format_may_be_written_in_capitals() {
+    for (config, flags) in [("logFormat: JSON", ""), ("routes: []", "--log-format JSON")] {
+        Sandbox::new(config).spawn(flags).expect_log(r#""message":"serving""#).await;
+    }
+    let (ok, said) = Sandbox::new("\nlogFormat: xml").cli("check").await;
+    assert!(!ok && said.contains(r#"line 2: "xml" is not a log format"#), "{said}");
+}

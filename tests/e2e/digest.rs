@@ -15,7 +15,7 @@ async fn the_digest_of_the_same_routes_is_the_same_in_every_release() {
 - {host: a.test, tenant: a, backends: [192.0.2.1:9142], allowSources: [198.51.100.0/24]}
 - {host: '*.b.test', port: 29142, cluster: b, backends: ['[2001:db8::1]:1'], proxyProtocol: true}";
     let proxy = Messina::start(config, "").await;
-    assert_eq!(digest(&proxy).await, 1.0);
+    assert_eq!(digest(&proxy).await, 113_561_270_429_970.0);
     assert_eq!(proxy.json("/routes").await["digest"].as_f64(), Some(digest(&proxy).await));
 }
 

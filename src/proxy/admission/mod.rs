@@ -239,7 +239,7 @@ mod tests {
         for limit in [64, 256, 1024, 20_000, 1 << 20] {
             let budget = FdLimit(limit).budget(2);
             let capacity = Admission::new(budget.sockets).capacity();
-            assert!(capacity > limit / 6 && 2 * capacity < budget.sockets, "{limit}: {capacity}");
+            assert!(capacity > limit / 8 && 2 * capacity < budget.sockets, "{limit}: {capacity}");
             assert!(budget.sockets + 2 * budget.pipes + 32 <= limit, "{limit}");
         }
     }

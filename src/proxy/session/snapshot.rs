@@ -103,7 +103,7 @@ impl Session {
                 (guard, Stage::Relay(relay))
             }
         };
-        tracing::debug!(id = %audit_id, client = %snapshot.client, "taken over from another process");
+        tracing::debug!(id = %audit_id, client = %snapshot.client, "taken over");
         Ok(Box::new(Self {
             guard,
             backend_has_keepalive: matches!(stage, Stage::Relay(_)),
