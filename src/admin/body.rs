@@ -34,7 +34,7 @@ impl Body {
     pub(super) fn compress(
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let encoder = GzEncoder::new(Vec::with_capacity(RESERVED), Compression::new(2));
+        let encoder = GzEncoder::new(Vec::with_capacity(RESERVED), Compression::new(3));
         let mut writer = BufWriter::with_capacity(CHUNK, Counted { inner: encoder, bytes: 0 });
         write(&mut writer)?;
         let Counted { inner: encoder, bytes: plain_length } = writer.into_inner()?;

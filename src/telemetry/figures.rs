@@ -64,23 +64,32 @@ impl Counts {
 
     /// Catches up with `figures`, and returns how much each has grown.
     pub(crate) fn advance_to(&mut self, figures: &dyn Figures) -> Self {
-        let mut growth = Vec::new();
+        let growth =
+            Self::read(figures, |name, counter| counter.get().saturating_sub(self.get(name)));
+        self.add(&growth);
+        growth
+    }
+
+    /// Sets the counters back to zero, and returns what they held.
+    pub(crate) fn take_from(figures: &dyn Figures) -> Self {
+        Self::read(figures, |_, counter| counter.take())
+    }
+
+    fn read(figures: &dyn Figures, amount: impl Fn(&str, &Counter) -> u64) -> Self {
+        let mut amounts = Vec::new();
         let mut buffer = String::new();
         figures.visit(&mut Visitor(&mut |name, counter| {
-            let count = counter.get();
-            if count == 0 {
+            if counter.get() == 0 {
                 return;
             }
             let name = spell(name, &mut buffer);
-            let amount = count.saturating_sub(self.get(name));
+            let amount = amount(name, counter);
             if amount > 0 {
-                growth.push((Name::from_ref(name), amount));
+                amounts.push((Name::from_ref(name), amount));
             }
         }));
-        growth.sort_unstable();
-        let growth = Self(growth.into());
-        self.add(&growth);
-        growth
+        amounts.sort_unstable();
+        Self(amounts.into())
     }
 
     /// It leaves out the names that `figures` doesn't have.

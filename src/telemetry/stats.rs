@@ -222,6 +222,10 @@ impl Counter {
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
+
+    pub(super) fn take(&self) -> u64 {
+        self.0.swap(0, Relaxed)
+    }
 }
 
 /// In whole milliseconds, up to 49 days.

@@ -81,7 +81,6 @@ impl Books {
         self.collect();
         let Some(file) = self.file.clone() else {
             self.update_ledger();
-            self.unsaved.clear();
             return;
         };
         if let Err(error) = self.save_to(&file)
@@ -98,7 +97,11 @@ impl Books {
             {
                 unlogged.entry(subject.clone()).or_default().add(gain);
             }
-            self.unsaved.entry(subject.clone()).or_default().add(gain);
+            match self.file {
+                Some(_) => self.unsaved.entry(subject.clone()).or_default().add(gain),
+                // No write can fail, so the gain need not be kept apart.
+                None => self.ledger.add(subject, gain),
+            }
         });
     }
 
@@ -144,7 +147,7 @@ impl Books {
 
     /// Returns whether the ledger has changed.
     fn update_ledger(&mut self) -> bool {
-        self.ledger.add(&self.unsaved);
+        self.unsaved.iter().for_each(|(subject, gain)| self.ledger.add(subject, gain));
         // Only the routes of the process that serves say who has left.
         let is_serving = self.lifecycle.state() == State::Serving;
         let has_expired =

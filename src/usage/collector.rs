@@ -14,7 +14,9 @@ pub(super) struct Collector(Vec<Source>);
 struct Source {
     subject: Subject,
     figures: Arc<dyn Figures>,
-    collected: Counts,
+    /// Only the proxy's own counters have this, since other code reads them too. The rest are emptied
+    /// at each collection, which saves a copy for each tenant.
+    collected: Option<Counts>,
 }
 
 impl Collector {
@@ -25,13 +27,17 @@ impl Collector {
             if subject.kind == SubjectKind::Tenant {
                 report(&subject, &Counts::default());
             }
-            self.0.push(Source { subject, figures, collected: Counts::default() });
+            let collected = (subject.kind == SubjectKind::Proxy).then(Counts::default);
+            self.0.push(Source { subject, figures, collected });
         }
         let sources = std::mem::take(&mut self.0).into_iter().filter_map(|mut source| {
             // This comes first. Once nothing else holds the figures, the reading below is final.
             let is_unused = Arc::strong_count(&source.figures) == 1;
             fence(Acquire);
-            let gain = source.collected.advance_to(&*source.figures);
+            let gain = match &mut source.collected {
+                Some(collected) => collected.advance_to(&*source.figures),
+                None => Counts::take_from(&*source.figures),
+            };
             if !gain.is_empty() {
                 report(&source.subject, &gain);
             }

@@ -43,13 +43,11 @@ impl Totals {
 }
 
 impl Ledger {
-    pub(super) fn add(&mut self, gains: &Gains) {
-        for (subject, gain) in gains {
-            let entry = self.entries.entry(subject.clone()).or_default();
-            entry.counts.add(gain);
-            // A scraper needs the whole retention to see this gain.
-            entry.departed = None;
-        }
+    pub(super) fn add(&mut self, subject: &Subject, gain: &Counts) {
+        let entry = self.entries.entry(subject.clone()).or_default();
+        entry.counts.add(gain);
+        // A scraper needs the whole retention to see this gain.
+        entry.departed = None;
     }
 
     /// Notes who has left or returned, and forgets those that left long ago. Returns whether
@@ -104,10 +102,10 @@ mod tests {
         Subject::new(SubjectKind::Tenant, &name.to_string().into(), "")
     }
 
-    fn bytes_for(subject: Subject, bytes: u64) -> Gains {
+    fn bytes(bytes: u64) -> Counts {
         let stats = Stats::default();
         stats.to_client.add(bytes);
-        [(subject, Counts::default().advance_to(&stats))].into()
+        Counts::take_from(&stats)
     }
 
     fn bytes_of(ledger: &Ledger, subject: &Subject) -> Option<u64> {
@@ -117,7 +115,7 @@ mod tests {
     #[test]
     fn a_departed_tenant_stays_ten_minutes_from_its_last_departure() {
         let (mut ledger, shop, nobody) = (Ledger::default(), tenant("shop"), BTreeSet::new());
-        ledger.add(&bytes_for(shop.clone(), 5));
+        ledger.add(&shop, &bytes(5));
         ledger.expire(&nobody, START);
         ledger.expire(&[&shop].into(), START + RETENTION);
 
@@ -134,10 +132,10 @@ mod tests {
         let (mut ledger, staying) = (Ledger::default(), tenant("staying"));
         let route = Subject::new(SubjectKind::Route, &"shop".into(), "a.test");
         for subject in [staying.clone(), route.clone(), tenant("first")] {
-            ledger.add(&bytes_for(subject, 1));
+            ledger.add(&subject, &bytes(1));
         }
         ledger.expire(&[&staying].into(), START);
-        (0..MAX_DEPARTED).for_each(|number| ledger.add(&bytes_for(tenant(number), 1)));
+        (0..MAX_DEPARTED).for_each(|number| ledger.add(&tenant(number), &bytes(1)));
         ledger.expire(&[&staying].into(), START + SECOND);
 
         assert_eq!(ledger.entries.len(), MAX_DEPARTED + 2);
@@ -155,10 +153,10 @@ mod tests {
                 {"kind" => "later", "tenant" => "shop", "name" => ""} => {},
             },
         });
-        let mut bytes = Vec::new();
-        ciborium::into_writer(&written.unwrap(), &mut bytes).unwrap();
-        let mut ledger: Ledger = ciborium::from_reader(&bytes[..]).unwrap();
-        ledger.add(&bytes_for(tenant("shop"), 1));
+        let mut cbor = Vec::new();
+        ciborium::into_writer(&written.unwrap(), &mut cbor).unwrap();
+        let mut ledger: Ledger = ciborium::from_reader(&cbor[..]).unwrap();
+        ledger.add(&tenant("shop"), &bytes(1));
         assert_eq!(bytes_of(&ledger, &tenant("shop")), Some(8));
         assert_eq!(ledger.entries[&tenant("shop")].counts.get("later"), 9);
     }

@@ -22,6 +22,9 @@ use crate::telemetry::metrics::Metrics;
 /// Closing a listener resets the clients in its queue, so this many are accepted first.
 const LAST_ACCEPTS: usize = 1024;
 
+/// A worker whose poll had no more than this will poll again within microseconds.
+const FEW_EVENTS: usize = 4;
+
 /// A listener stays readable while we have no descriptor for its next client, so we wait.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -58,11 +61,11 @@ impl Acceptors {
         }
     }
 
-    /// `is_alone` says that the poll had no other event.
-    pub(super) fn handle_event(&mut self, id: AcceptorId, is_alone: bool, now: Instant) {
+    /// `events` is how many the poll had in all.
+    pub(super) fn handle_event(&mut self, id: AcceptorId, events: usize, now: Instant) {
         if let Some(acceptor) = self.running.get_mut(&id).filter(|acceptor| !acceptor.is_queued) {
             acceptor.is_queued = true;
-            acceptor.accepts_all = !is_alone;
+            acceptor.accepts_all = events > FEW_EVENTS;
             self.ready.push_back((id, now));
         }
     }

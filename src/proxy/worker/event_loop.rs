@@ -66,7 +66,7 @@ impl EventLoop {
                     Source::Socket(id, side) => {
                         self.sessions.scheduler.handle_event(id, side, event)
                     }
-                    Source::Acceptor(id) => self.acceptors.handle_event(id, count == 1, now),
+                    Source::Acceptor(id) => self.acceptors.handle_event(id, count, now),
                     Source::Timer => lateness.handle_event(self.has_work()),
                     Source::Notifier => {}
                 }
