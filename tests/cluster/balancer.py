@@ -42,8 +42,8 @@ METADATA_SERVER = " server {node.name} {node.ip}:{node_port} track cql/{node.nam
 class Balancer:
     """A node is down after 1 s of failed checks. One that `cuts` then closes that node's connections."""
 
-    def __init__(self, sandbox: Sandbox, healthy: Iterable[Node], *, cuts: bool) -> None:
-        spec = get(NAMESPACE, "service/messina")["spec"]
+    def __init__(self, sandbox: Sandbox, healthy: Iterable[Node], *, cuts: bool, service: str = "messina") -> None:
+        spec = get(NAMESPACE, f"service/{service}")["spec"]
         self._stats = sandbox.directory / "haproxy.sock"
         when_down = "on-marked-down shutdown-sessions" if cuts else ""
         config = CONFIG.format(
@@ -59,7 +59,7 @@ class Balancer:
         sandbox.haproxy(ADDRESS, config)
 
         status = json.dumps({"status": {"loadBalancer": {"ingress": [{"hostname": HOSTNAME}]}}})
-        kubectl(NAMESPACE, "patch", "service/messina", "--subresource=status", "--type=merge", "--patch", status)
+        kubectl(NAMESPACE, "patch", f"service/{service}", "--subresource=status", "--type=merge", "--patch", status)
         self.expect_healthy(healthy)
 
     def address_through(self, node: Node) -> str:
