@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures_util::FutureExt;
 use socket2::Socket;
 use tokio::net::UnixListener;
@@ -103,7 +103,7 @@ impl Server {
                 Err(error) if is_in_use(&error) && Instant::now() < deadline => {}
                 Err(error) if is_in_use(&error) => {
                     let address = handover.address();
-                    return Err(error).context(format!("no process answers on {address}"));
+                    bail!("{error:#}; no process answers on {address} to hand it over");
                 }
                 result => return result,
             }

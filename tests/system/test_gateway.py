@@ -210,9 +210,9 @@ def test_a_tenant_chooses_neither_its_port_nor_more_of_its_service_than_is_allow
         ("--kubernetes --gateway-api --gateway-ports=29000-30000", "with the node ports, but has 30000"),
         ("--kubernetes --gateway-api --gateway-ports=60000-62000", "with the ephemeral ports, but has 60000"),
         ("--kubernetes --gateway-api --port-range=27000-28005", "with --port-range, but has 28000"),
-        ("--kubernetes --gateway-api --listen=:28142", "with --listen, but has 28142"),
+        ("--kubernetes --gateway-api --listen=[::]:28142", "with --listen, but has 28142"),
     ],
 )
-def test_ports_that_have_another_use_are_refused(flags, cause):
-    done = run(BUILD_DIR / "messina", "check", *flags.split(), check=False)
+def test_ports_that_have_another_use_are_refused(sandbox, flags, cause):
+    done = run(BUILD_DIR / "messina", "check", "--config", sandbox.file("routes: []"), *flags.split(), check=False)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
