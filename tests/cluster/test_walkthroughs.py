@@ -1,12 +1,14 @@
 """Follows the manual's two walk-throughs for Kubernetes. Each page ends with a list of what is replaced here."""
 
+import json
+
 import pytest
 import yaml
 from balancer import IP, Balancer
 from cassandra_cluster import DOMAIN, RIG, logged_host_id
 from cluster import apply, get, kubectl, resource
-from harness import Admin, Sandbox, run
-from release import PROXY, Release, container_status, is_ready
+from harness import Sandbox, run
+from release import NAMESPACE, PROXY, Release, container_status, is_ready
 from scylla_operator import ScyllaCluster
 from waiting import eventually
 from walkthrough import Walkthrough, Workstation
@@ -34,13 +36,13 @@ class Site:
     def await_routes(self, host_ids):
         """The pages allow a few seconds for this."""
         names = {DOMAIN, *(f"{host_id}.{DOMAIN}" for host_id in host_ids)}
-        for pod in self.release.pods(PROXY):
-            proxy = Admin(f"{pod['status']['podIP']}:9143")
-            eventually("the names with no healthy backend", lambda proxy=proxy: names - healthy_names(proxy), set())
+        for pod in self.release.pod_names(PROXY):
+            eventually("the names with no healthy backend", lambda pod=pod: names - healthy_names(pod), set())
 
 
-def healthy_names(proxy):
-    routes = proxy.json("/routes")["routes"]
+def healthy_names(pod):
+    answer = kubectl(NAMESPACE, "exec", pod, "--", "/messina", "routes", "--json", "--admin=/run/messina/admin.sock")
+    routes = json.loads(answer)["routes"]
     return {route["host"] for route in routes if {backend["health"] for backend in route["backends"]} == {"up"}}
 
 
