@@ -15,6 +15,8 @@ def test_the_manual_makes_a_service_of_the_tarball_and_upgrades_it(sandbox, monk
     monkeypatch.chdir(sandbox.directory)
     [unpack], [start, upgrade] = STEPS["The tarball"], STEPS["As a service"]
 
+    # The package leaves its user behind, and these steps must make their own.
+    show("userdel", "messina", check=False)
     show("sh", "-ec", unpack + start)
     clients = Clients(sandbox)
     CONFIG.write_text(route_to(clients.backend))
