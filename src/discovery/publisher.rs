@@ -171,9 +171,18 @@ impl Publisher {
             let next = self.builder.build(sources, &previous, shared_state);
             log_changes(&previous, &next);
             self.change_log.record(&previous, &next, Instant::now());
-            table.publish(next);
-            self.resolver.mark_published();
-            metrics.table_swaps.add(1);
+            let mark_published = || {
+                self.resolver.mark_published();
+                metrics.table_swaps.add(1);
+            };
+            // The main thread wakes at the first table, and reads these at once.
+            if previous.built.is_none() {
+                mark_published();
+                table.publish(next);
+            } else {
+                table.publish(next);
+                mark_published();
+            }
         }
         table.set_in_doubt(is_in_doubt);
         self.change_log.summarise(Instant::now());

@@ -246,7 +246,7 @@ async fn a_hung_successor_that_holds_the_sockets_keeps_back_no_byte_and_no_fin()
     expect(&mut server, b"heard").await;
     expect_fin(&mut client).await;
     expect_fin(&mut server).await;
-    expect_closed(&mut unrouted).await;
+    expect_unrecognized(&mut unrouted).await;
     proxy.expect_ended("backend_closed", 1).await;
 }
 

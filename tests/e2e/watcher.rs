@@ -115,6 +115,7 @@ async fn a_move_to_a_new_service_keeps_its_route_in_whatever_order_the_kinds_rec
         let proxy = start_current(&sandbox, "").await;
         KINDS.iter().for_each(|kind| cut_off(&api, kind));
         proxy.expect_metric("watch_healthy", 0).await;
+        proxy.expect_metric("table_in_doubt", 1).await;
         let pod = [("192.0.2.1", "ready serving")];
         api.apply([
             service("a/new"),
