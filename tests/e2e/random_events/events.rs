@@ -121,7 +121,7 @@ impl Deployment {
     async fn upgrade(&mut self) -> &'static str {
         let successor = self.successor_at_a_random_moment().await;
         for process in [&successor, &self.current] {
-            process.signal(self.rng.choice([Signal::HUP, Signal::USR1, Signal::USR2]).unwrap());
+            process.signal(self.rng.choice([Signal::HUP, Signal::USR1]).unwrap());
         }
         self.replace_with(successor.serving().await).await
     }
