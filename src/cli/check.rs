@@ -1,6 +1,6 @@
 //! `messina check`. What would stop `run` is an error, and what it would not serve is a warning.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 
@@ -24,6 +24,7 @@ pub(super) fn run(flags: &Options) -> Result<()> {
         repeated_listeners(&config.startup),
         refusals(&table),
         unused_tenants(&config, &table),
+        similar_tenants(&table),
         repeated_backends(&config),
         unserved_metadata(&config),
     ];
@@ -89,6 +90,17 @@ fn unused_tenants(config: &Config, table: &Table) -> Vec<String> {
     let unused = table.unused_tenants();
     let unused = unused.filter(|it| it.nearest.is_some() || !may_be_a_namespace(it.name));
     unused.map(|unused| unused.to_string()).collect()
+}
+
+/// A route under `Shop` escapes the limits and the source lists of `shop`.
+fn similar_tenants(table: &Table) -> Vec<String> {
+    let tenants: BTreeSet<&str> = table.routes().map(|route| &*route.spec.tenant).collect();
+    let mut seen = HashMap::new();
+    let pairs = tenants.into_iter().filter_map(|name| {
+        let other = seen.insert(name.trim_end_matches(['.', ',', ';']).to_lowercase(), name)?;
+        Some(format!("{other:?} and {name:?} are two tenants; did you mean one?"))
+    });
+    pairs.collect()
 }
 
 /// It does no harm, but another node was most likely meant.

@@ -26,6 +26,8 @@ async fn each_likely_mistake_gets_one_warning() {
         (with_route("port: 29143, backends: [192.0.2.1:1]"), "", "29143"),
         (with_route("host: b.test, port: 1234, backends: [192.0.2.1:1]"), "", "1234"),
         (with_route("host: b.test, backends: [n:1, N:1]"), "", "n:1 is listed twice"),
+        (with_route("host: b.test, tenant: Shop, backends: [n:1]"), "", "are two tenants"),
+        (with_route("host: b.test, tenant: shop., backends: [n:1]"), "", "are two tenants"),
         (ROUTE.into(), "--route a.test=192.0.2.2:1", "a.test is already routed by --route"),
         (ROUTE.into(), &format!("--listen {listen},{listen}"), "is given twice"),
         (
