@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::{Admin, Reply, json};
 use crate::drain::{Cause, Phase};
 use crate::proxy::{Proxy, ProxyStats};
-use crate::routing::{ClusterState, LoginExpiries, RejectionKind, Table};
+use crate::routing::{ClusterState, LiveTable, LoginExpiries, RejectionKind, Table};
 use crate::telemetry::exposition::{Exposition, Labels};
 use crate::telemetry::figures::{Counts, FiguresReader, Subject, SubjectKind};
 use crate::telemetry::logging::LogFigures;
@@ -36,7 +36,7 @@ fn write(admin: &Admin, writer: &mut dyn Write) -> io::Result<()> {
     bandwidth(&mut out, admin, &totals);
     routes(&mut out, admin, &totals);
     backends(&mut out, admin, &totals, &table);
-    table_contents(&mut out, admin, &counted, &table);
+    table_contents(&mut out, admin, &counted, &counts, &table);
     clusters(&mut out, &counted, &table);
     sources(&mut out, &admin.metrics, &counted, &counts);
     lifecycle(&mut out, admin, &counted);
@@ -235,13 +235,19 @@ fn backends(out: &mut Exposition, admin: &Admin, totals: &Totals, table: &Table)
     out.gauge("backend_ejected", "Whether a route passes over this backend.", states);
 }
 
-fn table_contents(out: &mut Exposition, admin: &Admin, counted: &Metrics, table: &Table) {
+fn table_contents(
+    out: &mut Exposition,
+    admin: &Admin,
+    counted: &Metrics,
+    counts: &Counts,
+    table: &Table,
+) {
     out.gauge("routes", "Routes in the table.", only(table.routes().count() as f64));
     let digest = table.built.map(|_| (vec![], table.digest.number() as f64));
     out.gauge("routes_digest", "The same on replicas that have the same routes.", digest);
     let age = table.built.map(|built| (vec![], built.elapsed().as_secs_f64()));
     out.gauge("table_age_seconds", "Time since the table was last swapped.", age);
-    out.counter("table_swaps_total", "Tables published.", total(&counted.table_swaps));
+    out.counter("table_swaps_total", "Tables published.", [(vec![], counts.get(LiveTable::SWAPS))]);
     let is_in_doubt = admin.table.is_in_doubt();
     out.gauge("table_in_doubt", "Whether removals wait for the watches.", only(is_in_doubt.into()));
     out.counter(

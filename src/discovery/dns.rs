@@ -164,6 +164,11 @@ impl BackendNames {
         }
     }
 
+    /// Whether every name has an address, which the table then has in a moment.
+    pub(crate) fn are_complete(&self) -> bool {
+        self.0.answers.borrow().is_complete()
+    }
+
     /// Returns once every name has an address in the published table, which may be never.
     pub(crate) async fn resolved(&self) {
         loop {

@@ -174,20 +174,15 @@ impl Publisher {
         if std::mem::take(&mut self.is_stale) {
             let previous = table.load();
             let next = self.builder.build(sources, &previous, shared_state);
+            if previous.built.is_none() {
+                tracing::info!(routes = next.routes().count(), "routes loaded");
+            }
+            table.publish(next);
+            self.resolver.mark_published();
+            // These lines come last, so that whoever reads one finds the change in force.
+            let next = table.load();
             log_changes(&previous, &next);
             self.change_log.record(&previous, &next, Instant::now());
-            let mark_published = || {
-                self.resolver.mark_published();
-                metrics.table_swaps.add(1);
-            };
-            // The main thread wakes at the first table, and reads these at once.
-            if previous.built.is_none() {
-                mark_published();
-                table.publish(next);
-            } else {
-                table.publish(next);
-                mark_published();
-            }
         }
         table.set_in_doubt(is_in_doubt);
         self.change_log.summarise(Instant::now());
@@ -195,9 +190,6 @@ impl Publisher {
 }
 
 fn log_changes(previous: &Table, next: &Table) {
-    if previous.built.is_none() {
-        tracing::info!(routes = next.routes().count(), "routes loaded");
-    }
     if previous.tenant_source_lists != next.tenant_source_lists {
         log_unused_source_lists(next);
     }

@@ -30,6 +30,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::watch;
 
+use crate::telemetry::figures::{Figures, Visitor};
+use crate::telemetry::stats::Counter;
 pub(crate) use backend::{Backend, BackendGuard, DatabaseNode};
 pub(crate) use backends::Backends;
 pub(crate) use bandwidth::{Bandwidth, Bucket, Priority, Wait};
@@ -60,7 +62,18 @@ pub(crate) struct LiveTable {
     swaps: watch::Sender<()>,
 }
 
+/// The count is the table's own generation, so it is never ahead of the table or behind it.
+impl Figures for LiveTable {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let swaps = Counter::new();
+        swaps.add(self.load().generation);
+        visitor.counter(Self::SWAPS, &swaps);
+    }
+}
+
 impl LiveTable {
+    pub(crate) const SWAPS: &str = "table_swaps";
+
     pub(crate) fn load(&self) -> Guard<Arc<Table>> {
         self.current.load()
     }

@@ -60,6 +60,7 @@ impl Server {
         )?;
         new_figures.push(Subject::proxy(), metrics.clone());
         new_figures.push(Subject::proxy(), proxy.clone());
+        new_figures.push(Subject::proxy(), table.clone());
         new_figures.push(Subject::proxy(), Arc::new(LogFigures));
         let usage = Usage::start(&settings, new_figures, shared_state.clone(), lifecycle.clone())?;
         let drains = Arc::new(Drains::new(proxy.registry().clone(), table.clone(), settings.drain));

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use futures_util::FutureExt;
 use socket2::Socket;
 use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
@@ -38,8 +37,7 @@ impl Server {
         let Some(handover) = &self.handover else {
             return self.listen().map_or_else(Event::StartFailed, |()| Event::Started(None));
         };
-        let are_names_resolved = self.backend_names.resolved().now_or_never().is_some();
-        if !are_names_resolved && handover.has_holder() {
+        if self.backend_names.are_complete() || handover.has_holder() {
             let _ = timeout(NAME_TIMEOUT, self.backend_names.resolved()).await;
         }
 

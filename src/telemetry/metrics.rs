@@ -17,7 +17,6 @@ pub(crate) struct Metrics {
     pub(crate) unrouted: Stats,
     pub(crate) accept_errors: Counter,
     pub(crate) admin_shed: Counter,
-    pub(crate) table_swaps: Counter,
     pub(crate) mass_removals: Counter,
     pub(crate) reloads: Attempts,
     pub(crate) last_reload_failed: AtomicBool,
@@ -49,7 +48,6 @@ impl Figures for Metrics {
         self.unrouted.visit(visitor);
         visitor.counter("accept_errors", &self.accept_errors);
         visitor.counter("admin_shed", &self.admin_shed);
-        visitor.counter("table_swaps", &self.table_swaps);
         visitor.counter("mass_removals", &self.mass_removals);
         visitor.counter("reloads/success", &self.reloads.succeeded);
         visitor.counter("reloads/failure", &self.reloads.failed);

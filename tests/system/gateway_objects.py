@@ -27,7 +27,9 @@ def tcp(name: str = "tcp", port: int = 9042, **more: object) -> Object:
 
 
 def gateway(namespace: str, name: str, class_name: str, *listeners: Object, **more: object) -> Object:
-    return resource(API, "Gateway", namespace, name, spec={"gatewayClassName": class_name, "listeners": listeners} | more)
+    return resource(
+        API, "Gateway", namespace, name, spec={"gatewayClassName": class_name, "listeners": listeners} | more
+    )
 
 
 def route(namespace: str, name: str, parents: list[Object], backends: list[Object], *hostnames: str) -> Object:
