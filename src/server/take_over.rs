@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use socket2::Socket;
 use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
