@@ -31,6 +31,7 @@ UNSTABLE = {
     r"\d{4}-\d\d-\d\dT[\d:]+Z": "TIME",
     r"198\.18\.10\d\.\d+": "POD_IP",
     r"198\.19\.\d+\.\d+": "CLUSTER_IP",
+    r" at 198\.18\.1\.\d,": " at ANY_NODE,",
     r":3\d{4}/TCP": ":NODE_PORT/TCP",
     r":\d{5} to ": ":CLIENT_PORT to ",
     r" (\d+[ms])+$": " AGE",
