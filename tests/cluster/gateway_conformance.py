@@ -1,6 +1,6 @@
 """The Gateway API's official suite. `on-cluster --conformance` builds it and runs this."""
 
-import itertools
+import ipaddress
 import json
 import re
 import subprocess
@@ -12,6 +12,7 @@ from harness import run
 from release import NAMESPACE
 
 FEATURES = "Gateway,ReferenceGrant,TLSRoute,TCPRoute"
+ADDRESSES = "198.18.200.0/24"
 APPLICABLE = 16
 NEED_HTTP = [
     "GatewayInvalidRouteKind",
@@ -30,7 +31,7 @@ NEED_HTTP = [
 
 def give_addresses(stopping: threading.Event) -> None:
     """Does what a cloud does for each LoadBalancer Service. The first node's kube-proxy then serves the address."""
-    addresses = (f"198.18.200.{number}" for number in itertools.count(1))
+    addresses = map(str, ipaddress.ip_network(ADDRESSES).hosts())
     while not stopping.wait(0.5):
         for service in get(NAMESPACE, "services")["items"]:
             if not service["status"]["loadBalancer"]:
@@ -45,7 +46,10 @@ def test_every_test_that_needs_no_http_listener_passes(sandbox, pool, release):
     for node in pool:
         node.import_image(TOOLS / "echo.tar")
     release.install("gateway.enabled=true")
-    run("ip", "route", "replace", "198.18.200.0/24", "via", pool.running[0].ip)
+    entry = pool.running[0]
+    run("ip", "route", "replace", ADDRESSES, "via", entry.ip)
+    # A dial that comes before kube-proxy's rules must fail. Passed on, it would be tracked with no NAT, and hang.
+    entry.ip_command("route", "replace", "unreachable", ADDRESSES)
     stopping = threading.Event()
     threading.Thread(target=give_addresses, args=[stopping], daemon=True).start()
     sandbox.callback(stopping.set)
@@ -55,5 +59,7 @@ def test_every_test_that_needs_no_http_listener_passes(sandbox, pool, release):
     suite = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     results = re.findall(r"^    --- (PASS|FAIL): TestConformance/(\w+) ", suite.stdout, re.M)
     print(*results, sep="\n")
-    assert suite.returncode == 0, suite.stdout[-20_000:]
+    log = TOOLS / "conformance.log"
+    log.write_text(suite.stdout)
+    assert suite.returncode == 0, f"see {log}"
     assert [outcome for outcome, _ in results] == ["PASS"] * APPLICABLE

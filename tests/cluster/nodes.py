@@ -44,6 +44,9 @@ class Node:
     def tag_image(self, image: str, name: str) -> None:
         run(RIG, "images", self.number, "tag", "--force", image, name)
 
+    def ip_command(self, *arguments: str) -> None:
+        run(RIG, "ip", self.number, *arguments)
+
     def pods(self) -> list[Object]:
         return get("pods", "--all-namespaces", f"--field-selector=spec.nodeName={self.name}")["items"]
 

@@ -40,8 +40,9 @@ def balancer(sandbox: Sandbox, database: Database, pool: Pool, release: Release)
 @pytest.mark.brief
 def test_a_driver_reaches_every_node_across_a_new_gateway_and_an_upgrade(sandbox, database, pool, release, balancer):
     eventually("status", lambda: gateway_status(SHOP, "cql").get("Programmed"), "True Programmed")
-    shown = EXAMPLES["An example"][2].split()
-    assert kubectl("-n", SHOP, "get", "gateway").split()[:-1] == shown[5:-1]
+    command, shown = EXAMPLES["An example"][2].split("\n", 1)
+    # The last word is the age.
+    assert kubectl(*command.split()[2:]).split()[:-1] == shown.split()[:-1]
     eventually("the last route", lambda: database.answers(database.node_names[-1]))
     driver = Load.rust(sandbox, database.standin)
     traffic = Traffic(sandbox, database, balancer, pool)

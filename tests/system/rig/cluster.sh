@@ -13,6 +13,7 @@
 #   cluster.sh add N          boot a node and wait until it is Ready
 #   cluster.sh power-off N    unplug it and kill it: no FIN or reset leaves it
 #   cluster.sh images N ...   run `ctr images ...` on it, to import or tag an image
+#   cluster.sh ip N ...       run `ip ...` on it
 #
 # Everything ends with COMMAND. Logs stay in $RIG_STATE. No image is pulled. Each node has IMAGES, which must
 # include one named registry.k8s.io/pause:3.10. Needs:
@@ -174,5 +175,6 @@ case ${1:-} in
 add) add "$2" ;;
 power-off) power_off "$2" ;;
 images) images "${@:2}" ;;
+ip) nsenter --net --target "$(<"$RIG_STATE/node$2/pid")" ip "${@:3}" ;;
 *) isolate "$@" ;;
 esac
