@@ -14,7 +14,7 @@ pub(super) fn assign(claims: &[&Claim], rejections: &mut Vec<Rejection>) -> Vec<
     let mut routes = Vec::new();
     for &claim in claims {
         match winners.entry(&claim.spec.key) {
-            Entry::Occupied(winner) => rejections.push(defeat(claim, *winner.get())),
+            Entry::Occupied(winner) => rejections.push(defeat(claim, winner.get())),
             Entry::Vacant(entry) => {
                 entry.insert(claim);
                 routes.push(claim.spec.clone());
