@@ -4,6 +4,7 @@
 # To apply a change to these without closing a connection, run /usr/libexec/messina/upgrade.
 listen: ["[::]:9142"]        # where clients connect, over IPv4 and IPv6
 admin: 127.0.0.1:9143        # health, metrics, and commands such as `messina routes`
+# metadataListen: "[::]:9144"    # for drivers with a secure connect bundle; a cluster needs `metadata` too
 
 # Routes and clusters take effect within a second of saving the file.
 # `systemctl reload messina` fails if the file has a mistake.

@@ -302,8 +302,9 @@ impl Follower {
     fn log_change(&self, next: &View) {
         let domain = &self.seed_route.key;
         let ids = |view: &View| view.nodes.iter().map(|node| node.host_id).collect::<Vec<_>>();
+        let is_fault = |error: &String| !error.ends_with(ClusterSpec::UNREAD);
         match &next.error {
-            Some(error) if self.view.error.is_none() => {
+            Some(error) if is_fault(error) && !self.view.error.as_ref().is_some_and(is_fault) => {
                 tracing::warn!(%domain, error, "can't ask a cluster for its nodes");
             }
             None if next.state == ClusterState::Fresh

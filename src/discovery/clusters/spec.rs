@@ -18,6 +18,11 @@ pub(in crate::discovery) struct ClusterSpec {
     pub(in crate::discovery) credentials: Result<Credentials, String>,
 }
 
+impl ClusterSpec {
+    /// How the error in `credentials` ends while their first read is under way. That is no fault.
+    pub(in crate::discovery) const UNREAD: &str = "has not been read yet";
+}
+
 /// Which addresses may be dialled.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(in crate::discovery) enum Reach {

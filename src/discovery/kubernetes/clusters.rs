@@ -163,7 +163,7 @@ fn credentials_of<'a>(
     rule: &ClusterRule,
     state: Option<&'a SecretState>,
 ) -> Result<Credentials, &'a str> {
-    match state.ok_or("has not been read yet")? {
+    match state.ok_or(ClusterSpec::UNREAD)? {
         SecretState::Usable(credentials) => {
             let mut credentials = credentials.clone();
             if let Some(metadata) = &mut credentials.metadata {
