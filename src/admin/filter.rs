@@ -57,7 +57,7 @@ impl Filter {
 
 fn has_name(connection: &Connection, key: &RouteKey) -> bool {
     key.port().is_none_or(|port| port == connection.port)
-        && key.host().is_none_or(|host| connection.name().is_some_and(|name| host.matches(name)))
+        && key.host().is_none_or(|host| connection.name().is_some_and(|name| host.spans(name)))
 }
 
 impl Peer {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -164,8 +165,13 @@ pub(super) fn routes(admin: &Admin, tenant: Option<&str>) -> Routes {
         table.suspended_tenants.iter().filter(|name| is_wanted(name)).cloned().collect();
     let unused = table.unused_tenants();
     let unused = unused.filter(|it| is_wanted(it.name) || it.nearest.is_some_and(is_wanted));
-    let warnings = unused.map(|unused| unused.to_string()).collect();
+    let warnings = unused.map(|unused| unused.to_string()).chain(failed_reload(admin)).collect();
     Routes { routes: routes.collect(), refused, clusters, suspended, warnings, digest }
+}
+
+pub(super) fn failed_reload(admin: &Admin) -> Option<String> {
+    let text = "The config file failed to reload, so its last good routes stand. `messina check` says why.";
+    admin.metrics.last_reload_failed.load(Relaxed).then(|| text.into())
 }
 
 /// How many each route has to each backend.

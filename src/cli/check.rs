@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{counted, say};
 use crate::config::{Config, ObjectName, Options, StartupConfig};
-use crate::discovery::preview;
+use crate::discovery::{credential_faults, preview};
 use crate::net::inherited::overlap;
 use crate::routing::{RouteKey, Table};
 use crate::telemetry::text::{escaped, shortened};
@@ -27,6 +27,7 @@ pub(super) fn run(flags: &Options) -> Result<()> {
         similar_tenants(&table),
         repeated_backends(&config),
         unserved_metadata(&config),
+        unusable_credentials(&config),
     ];
     let warnings = warnings.concat();
     for warning in &warnings {
@@ -121,4 +122,14 @@ fn unserved_metadata(Config { startup, reloadable }: &Config) -> Vec<String> {
         format!("{}: {} has `metadata`, but there is no --metadata-listen", spec.source, spec.key)
     });
     unserved.collect()
+}
+
+/// It is no error, since the files may be only on the proxy's machine.
+fn unusable_credentials(Config { reloadable, .. }: &Config) -> Vec<String> {
+    let faults = reloadable.clusters.iter().flat_map(|cluster| {
+        let spec = &cluster.route.spec;
+        let faults = credential_faults(spec, &cluster.files);
+        faults.into_iter().map(|fault| format!("{}: {fault}", spec.source))
+    });
+    faults.collect()
 }

@@ -34,8 +34,9 @@ impl File {
             error_at(Some(line as u64), "the file is not UTF-8 text; save it as UTF-8".into())
         })?;
 
-        yaml_limits::check(text)
-            .map_err(|(line, excess)| error_at(Some(line), excess.to_string()))?;
+        yaml_limits::check(text).map_err(|(line, excess)| {
+            error_at(Some(line), explained(&excess.to_string(), Some(line), text))
+        })?;
         // The loader's own limits would stop at a few thousand routes.
         let settings = serde_saphyr::options! {
             budget: None,
@@ -84,6 +85,9 @@ fn explained(cause: &str, line: Option<u64>, text: &str) -> String {
     if at_fault.is_some_and(|(_, text)| has_unquoted_template(text)) {
         return format!("{cause}; put quotes around a value that has {{namespace}} in it");
     }
+    if let Some(hint) = at_fault.and_then(|(_, text)| quoting_hint(text)) {
+        return format!("{cause}; {hint}");
+    }
     let cause = match cause {
         "expected mapping start" => "expected `key: value`; a comment starts with #",
         "expected sequence start" => "expected a list, such as [a, b]",
@@ -108,6 +112,17 @@ fn with_nearest_key(cause: &str) -> Option<String> {
     let known = known.trim_start_matches("one of ").split(|it: char| !it.is_alphanumeric());
     let meant = spelling::nearest(&key.replace(['-', '_'], ""), known)?;
     Some(format!("unknown field `{key}`; did you mean `{meant}`?"))
+}
+
+/// YAML reads a leading `*` as an alias, and the brackets of an IPv6 address as a list.
+fn quoting_hint(line: &str) -> Option<&'static str> {
+    let words = || line.split('#').take(1).flat_map(|code| code.split([' ', ',']));
+    if words().any(|word| word.trim_start_matches('[').starts_with("*.")) {
+        return Some("put quotes around a name that begins with *");
+    }
+    let is_ipv6 =
+        |word: &str| word.starts_with('[') && word.contains("]:") && !word.contains(['"', '\'']);
+    words().any(is_ipv6).then_some(r#"put quotes around an IPv6 address, as in ["[::]:9142"]"#)
 }
 
 /// YAML reads the braces as a map, at the start of a value and anywhere between `[` and `]`.

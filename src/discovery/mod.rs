@@ -26,7 +26,7 @@ use crate::kube_client::api::Api;
 use crate::routing::{LiveTable, SharedState};
 use crate::tasks::Tasks;
 use crate::telemetry::metrics::Metrics;
-pub(crate) use clusters::{LearntCluster, LearntNodes};
+pub(crate) use clusters::{LearntCluster, LearntNodes, credential_faults};
 pub(crate) use dns::BackendNames;
 pub(crate) use holders::HeldId;
 pub(crate) use learnt::{Learnt, LearntState};

@@ -123,7 +123,10 @@ impl ConfigReloader {
             }
         };
         if startup != self.startup {
-            tracing::warn!("the file changes settings that take effect only at the next start");
+            tracing::warn!(
+                "the file changes settings that take effect only at the next start; an upgrade in \
+                 place (SIGUSR2) applies them and closes nothing"
+            );
         }
         if is_first_poll && **self.reloadable.borrow() == reloadable {
             return;

@@ -20,6 +20,45 @@ pub(crate) struct TenantMistakes {
     pub(crate) hosts: HashMap<Host, Vec<(Source, SourceLists)>>,
     /// Those of all the tenant's Services. A pod that has left them was removed on purpose.
     pub(crate) pod_addresses: HashSet<IpAddr>,
+    pub(crate) on_gateways: GatewayHolds,
+}
+
+/// The connections on Gateways' ports that stay, though the table may have no route for them.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct GatewayHolds {
+    pub(crate) holds: Vec<Hold>,
+    /// A namespace that one of the tenant's routes refers to is forbidden to us.
+    pub(crate) covers_all: bool,
+}
+
+/// What a route still asks of a listener that still allows it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Hold {
+    pub(crate) target: u16,
+    /// Empty for a TCPRoute.
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) source_lists: SourceLists,
+    pub(crate) pods: HashSet<IpAddr>,
+    /// The route has a mistake, so it may have meant any of the tenant's pods.
+    pub(crate) has_mistake: bool,
+}
+
+impl GatewayHolds {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.holds.is_empty() && !self.covers_all
+    }
+}
+
+impl TenantMistakes {
+    /// The hold that keeps a connection on a Gateway's port.
+    pub(crate) fn hold_for(&self, name: Option<&str>, port: u16, backend: IpAddr) -> Option<&Hold> {
+        self.on_gateways.holds.iter().find(|hold| {
+            hold.target == port
+                && name.is_none_or(|name| hold.hosts.iter().any(|host| host.spans(name)))
+                && (hold.pods.contains(&backend)
+                    || (hold.has_mistake && self.pod_addresses.contains(&backend)))
+        })
+    }
 }
 
 impl Mistakes {
@@ -47,7 +86,7 @@ impl Mistakes {
             return false;
         };
         // A hand-over does not say which object a route came from, so it may be any of them.
-        let is_affected = own.source.is_predecessor()
+        let is_affected = (own.source.is_predecessor() && !objects.is_empty())
             || objects.contains_key(&own.source)
             || current.is_some_and(|route| objects.contains_key(&route.source));
         is_affected && pod_addresses.contains(&backend)

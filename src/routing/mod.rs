@@ -41,7 +41,7 @@ pub(crate) use digest::Digest;
 pub(crate) use gateway::{GatewayPort, GatewayPorts, Protocol};
 pub(crate) use health::{Condition, Fault, Health};
 pub(crate) use limits::{Limits, RateLimiter, TenantLimits};
-pub(crate) use mistakes::{Mistakes, TenantMistakes};
+pub(crate) use mistakes::{GatewayHolds, Hold, Mistakes, TenantMistakes};
 pub(crate) use name::Host;
 pub(crate) use pins::{DomainPin, Pins, PortPin};
 pub(crate) use rejection::{Precedence, Rejection, RejectionKind};

@@ -132,6 +132,7 @@ impl Server {
                 }
                 Event::SuccessorTookOver(successor) => {
                     successors = None;
+                    upgrade.succeeded();
                     successor.pid().inspect(|pid| service_manager::report_successor(*pid));
                     self.let_go_of_listeners().await;
                     self.enter(State::HandedOver, self.retire(successor, stop_signal.is_none()))

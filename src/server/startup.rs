@@ -100,7 +100,7 @@ impl Server {
         let discovery_thread =
             start_low_priority_thread("discovery").context("can't start discovery")?;
         let mut api = None;
-        if settings.kubernetes.is_some() || settings.node.is_some() {
+        if settings.kubernetes.is_some() {
             let connecting = Api::connect(settings.timeouts.api, metrics.clone());
             api = Some(discovery_thread.spawn(connecting).await??);
         }
@@ -115,8 +115,12 @@ impl Server {
             let _in_thread = discovery_thread.enter();
             discovery.start(flags, config, api.as_ref(), hangups, &tasks)?
         };
-        let node = match api.as_ref().zip(settings.node.as_ref()) {
-            Some((api, settings)) => drain::follow_node(api, settings, &drains, &lifecycle, &tasks),
+        let node = match &settings.node {
+            Some(node) => {
+                // It has a client of its own, so that a drain never waits behind a table build.
+                let api = Api::connect(settings.timeouts.api, metrics.clone()).await?;
+                drain::follow_node(&api, node, &drains, &lifecycle, &tasks)
+            }
             None => watch::channel(NodeVerdict::Serve).1,
         };
 

@@ -8,30 +8,58 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, PathBuf};
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::OptionFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Server, service_manager};
 use crate::lifecycle::State;
+
+/// A successor that hangs would block every later upgrade. The package's command waits for 60 s.
+const START_TIMEOUT: Duration = Duration::from_secs(50);
 
 #[derive(Default)]
 pub(super) struct Upgrade {
     /// The process that we have started, until it exits.
     successor: Option<Child>,
+    /// When it is told to stop, unless it has taken over by then.
+    deadline: Option<Instant>,
     failures: u32,
 }
 
 impl Upgrade {
     /// It is safe to cancel, and never returns while there is no successor.
     pub(super) async fn exited(&mut self) -> io::Result<ExitStatus> {
-        let Some(child) = &mut self.successor else {
-            return pending().await;
-        };
-        let status = child.wait().await;
-        self.successor = None;
-        status
+        loop {
+            let deadline = OptionFuture::from(self.deadline.map(sleep_until));
+            let Some(child) = &mut self.successor else {
+                return pending().await;
+            };
+            tokio::select! {
+                status = child.wait() => {
+                    (self.successor, self.deadline) = (None, None);
+                    return status;
+                }
+                Some(()) = deadline => {
+                    tracing::warn!("the successor has not taken over in {START_TIMEOUT:?}; stopping it");
+                    self.deadline = None;
+                    self.call_off();
+                }
+            }
+        }
+    }
+
+    pub(super) fn succeeded(&mut self) {
+        self.deadline = None;
+    }
+
+    fn follow(&mut self, successor: Child) {
+        self.successor = Some(successor);
+        self.deadline = Some(Instant::now() + START_TIMEOUT);
     }
 
     /// Whoever stops us means to stop the proxy, and doesn't know of a successor that is starting.
@@ -69,7 +97,7 @@ impl Server {
         match start_successor() {
             Ok(child) => {
                 tracing::info!(pid = child.id(), "started a successor");
-                upgrade.successor = Some(child);
+                upgrade.follow(child);
             }
             Err(error) => upgrade.fail(&format!("{error:#}")),
         }
@@ -105,4 +133,25 @@ fn start_successor() -> Result<Child> {
     let program = path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))?;
     let started = Command::new(&program).args(std::env::args_os().skip(1)).spawn();
     started.with_context(|| format!("can't start {}", program.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_successor_is_stopped_at_its_deadline_unless_it_has_taken_over() {
+        for (seconds, has_taken_over, signal) in
+            [("60", false, Some(libc::SIGTERM)), ("0.2", true, None)]
+        {
+            let mut upgrade = Upgrade::default();
+            upgrade.follow(Command::new("sleep").arg(seconds).spawn().unwrap());
+            if has_taken_over {
+                upgrade.succeeded();
+            }
+            assert_eq!(upgrade.exited().await.unwrap().signal(), signal);
+        }
+    }
 }

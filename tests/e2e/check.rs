@@ -31,9 +31,9 @@ async fn each_likely_mistake_gets_one_warning() {
         (ROUTE.into(), "--route a.test=192.0.2.2:1", "a.test is already routed by --route"),
         (ROUTE.into(), &format!("--listen {listen},{listen}"), "is given twice"),
         (
-            "clusters: [{domain: b.test, seeds: [n:1], metadata: {cert: c, key: k}}]".into(),
+            "clusters: [{domain: b.test, seeds: [n:1], login: {ca: nope.crt}}]".into(),
             "",
-            "no --metadata-listen",
+            "nope.crt",
         ),
     ] {
         sandbox.configure(&config);
@@ -41,6 +41,13 @@ async fn each_likely_mistake_gets_one_warning() {
         assert!(ok && said.starts_with("warning: ") && said.contains(words), "{config}: {said}");
         assert!(said.ends_with(", 1 warning\n"), "{config}: {said}");
     }
+
+    sandbox.configure("clusters: [{domain: b.test, seeds: [n:1], metadata: {cert: c, key: k}}]");
+    let (ok, said) = sandbox.cli("check").await;
+    assert!(
+        ok && said.contains("no --metadata-listen") && said.ends_with("2 warnings\n"),
+        "{said}"
+    );
 }
 
 #[tokio::test]
@@ -94,5 +101,19 @@ async fn what_it_quotes_is_escaped_and_cut_short() {
         let said = Sandbox::new(&config).cli("check").await.1;
         assert!(said.len() < 2000 && said.is_ascii(), "{config:.40}: {said:.300}");
         assert!(said.contains(r"\u{202e}xxx"), "{config:.40}: {said}");
+    }
+}
+
+#[tokio::test]
+async fn a_value_that_yaml_misreads_without_quotes_says_so() {
+    let sandbox = Sandbox::new("routes: []");
+    for (config, words) in [
+        ("routes:\n- host: *.example.com\n  backends: [n:1]", "a name that begins with *"),
+        ("listen: [::]:9142", "an IPv6 address"),
+        ("listen: [[::]:9142]", "an IPv6 address"),
+    ] {
+        sandbox.configure(config);
+        let (ok, said) = sandbox.cli("check").await;
+        assert!(!ok && said.contains(&format!("put quotes around {words}")), "{config}: {said}");
     }
 }

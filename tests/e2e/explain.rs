@@ -144,3 +144,20 @@ async fn a_host_id_is_explained_by_its_cluster() {
     let gone = format!("{}.{SHOP}", host_id(9));
     expect_explained(&proxy, &gone, false, &["reports no node with this host id", state]).await;
 }
+
+#[tokio::test]
+async fn a_wrong_port_and_a_failed_reload_are_named() {
+    let proxy = Messina::start("routes: [{host: a.test, backends: [192.0.2.1:1]}]", "").await;
+    let port = proxy.listen.port();
+    let (ok, said) = proxy.cli("routes a.test:9042").await;
+    assert!(!ok && said.contains(&format!("no names on port 9042, but on {port}")), "{said}");
+    assert!(proxy.cli(&format!("routes a.test:{port}")).await.0);
+    assert!(proxy.cli(&format!("routes {port}")).await.1.contains("routes by name"));
+
+    proxy.configure("routes: [{host: b.test");
+    proxy.expect_log("reload failed").await;
+    for command in ["routes", "routes b.test"] {
+        let said = proxy.cli(command).await.1;
+        assert!(said.contains("failed to reload") && !said.contains("No flag"), "{said}");
+    }
+}

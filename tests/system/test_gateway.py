@@ -117,6 +117,40 @@ def test_a_revoked_grant_and_a_lost_label_each_drain_their_connections(sandbox, 
     until("the close", own.is_open, False)
 
 
+def test_mistakes_and_a_denial_close_nothing_and_no_mistake_keeps_a_tenant_that_was_put_out(sandbox, crds):
+    create_namespace("holds-guest")
+    ours = Installation(sandbox, "holds", "discovery.namespaces={holds-shop,holds-guest}")
+    everyone = {"allowedRoutes": {"namespaces": {"from": "All"}}}
+    listeners = [tls("kept", 443, **everyone), tls("lost", 444, **everyone)]
+    ours.add_gateway("main", *listeners)
+    parents = [{"namespace": ours.tenant, "name": "main"}]
+    backend = ours.add_backend("db", "holds-guest")
+    apply(route("holds-guest", "db", parents, [backend], "db.test"))
+    addresses = [ours.address("main", port) for port in (443, 444)]
+    for address in addresses:
+        expect_answer(address, "db.test", "db")
+    kept, lost = (Client(address, "db.test") for address in addresses)
+
+    apply(route("holds-guest", "db", parents, [backend | {"name": "bd"}], "db.test"))
+    expect_answer(addresses[0], "db.test", "")
+    ours.add_gateway("main", listeners[0], tls("lost", 444), addresses=[{"value": "198.51.100.1"}])
+    until("the close", lost.is_open, False)
+    assert kept.is_open() and ours.proxy.metric("drain_connections_remaining") == 0
+
+    apply(route("holds-guest", "db", parents, [backend], "db.test"))
+    ours.add_gateway("main", *listeners)
+    expect_answer(addresses[0], "db.test", "db")
+    kubectl("delete", "-n", ours.tenant, "rolebindings", "--all")
+    expect_answer(addresses[0], "db.test", None)
+    # A drain that does begin shows that the proxy has looked at every connection since.
+    apply(ingress("holds-guest", "db", "holds.test", "db"))
+    expect_answer(ours.proxy.listen, "holds.test", "db")
+    control = Client(ours.proxy.listen, "holds.test")
+    kubectl("delete", "-n", "holds-guest", "ingress/db")
+    until("the close", control.is_open, False)
+    assert kept.is_open()
+
+
 def test_a_deleted_gateways_service_outlasts_its_drain_and_its_port_rests(sandbox, crds):
     ours = Installation(sandbox, "rest", "gateway.ports=28000-28000")
     ours.add_gateway("main", tls())

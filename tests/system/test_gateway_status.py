@@ -144,6 +144,18 @@ def test_a_route_that_no_listener_takes_says_why_and_is_not_counted(ours):
     assert [each["routes"] for each in listener_status(ours.tenant, "picky").values()] == [0, 0]
 
 
+def test_an_annotation_that_refuses_every_client_shows_in_the_conditions(ours):
+    closed = gateway(ours.tenant, "closed", ours.name, tls())
+    closed["metadata"]["annotations"]["messina/allow-sources"] = "nonsense"
+    mistaken = route(ours.tenant, "mistaken", [{"name": "closed"}], [ours.add_backend("mistaken")], "db.test")
+    mistaken["metadata"]["annotations"]["messina/proxy-protocol"] = "maybe"
+    apply(closed, mistaken)
+    expect_gateway(ours, "closed", "True Accepted", "False Invalid")
+    expected = [ACCEPTED | {"Accepted": "False UnsupportedValue"}]
+    until("status", lambda: route_status(ours.tenant, "tlsroute/mistaken"), expected)
+    ours.service("closed")
+
+
 def test_other_controllers_entries_stay_and_nothing_is_written_while_nothing_changes(ours):
     ours.add_gateway("shared", tls())
     apply(gateway(ours.tenant, "theirs", "theirs", tls()))

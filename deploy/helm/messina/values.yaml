@@ -93,7 +93,7 @@ gateway:
 
 discovery:
   domainTemplate: ""        # as in "{cluster}.{namespace}.example.com"
-  namespaces: []            # default: all. Otherwise RBAC covers these alone
+  namespaces: []            # default: all. Otherwise RBAC covers these alone, and for Gateways all Namespaces and classes
   labelSelector: ""
   portRange: ""             # as in "20000-20099"; list those in use under service.extraPorts
   publishStatus: false      # write Ingress status addresses, and Events for refused objects

@@ -29,15 +29,35 @@ pub(super) fn why(
         reasons.extend(passed_gateway_routes(host, table));
         reasons.extend(full_name(host, table));
     }
-    if reasons.is_empty() {
-        reasons.push("No flag, config file or watched Kubernetes object asks for it.".into());
-    }
-    if let Some(namespace) = table.forbidden_tenants.first() {
-        reasons.push(format!(
-            "The proxy may not read namespace {namespace}, whose routes are missing."
-        ));
-    }
     reasons
+}
+
+pub(super) fn forbidden_namespace(table: &Table) -> Option<String> {
+    let namespace = table.forbidden_tenants.first()?;
+    Some(format!("The proxy may not read namespace {namespace}, whose routes are missing."))
+}
+
+/// `listening` has every port that is open.
+pub(super) fn wrong_port(
+    name: &RouteKey,
+    listening: &BTreeSet<u16>,
+    table: &Table,
+) -> Option<String> {
+    let port = name.port()?;
+    let goes_by_name =
+        |port: &&u16| table.find(None, **port).is_none() && !table.gateway_ports.covers(**port);
+    let by_name: Vec<_> = listening.iter().filter(goes_by_name).collect();
+    let shown = by_name.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    let is_gateways =
+        table.gateway_ports.allotted.values().any(|it| it.port == port || it.target == port);
+    match (name.host(), by_name.contains(&&port)) {
+        _ if by_name.is_empty() || is_gateways => None,
+        (None, true) => Some(format!("Port {port} routes by name, so ask about a name.")),
+        (Some(_), false) => {
+            Some(format!("The proxy routes no names on port {port}, but on {shown}."))
+        }
+        _ => None,
+    }
 }
 
 /// Nearest first. Beside slips of the keyboard, it finds names with a label more or less.

@@ -2,6 +2,7 @@
 
 mod missing;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -73,7 +74,13 @@ impl Question {
 
 pub(super) fn explain(admin: &Admin, Question { name, client }: &Question) -> Explanation {
     let table = admin.table.load();
-    let routes = table.find_all(name);
+    let listening: BTreeSet<_> =
+        admin.listeners.sockets().iter().map(|(it, _)| it.port()).collect();
+    // With none, the proxy is starting or draining, and the table is all that there is to tell of.
+    let is_closed = |port: &u16| !listening.is_empty() && !listening.contains(port);
+    let closed_port = name.port().filter(is_closed);
+    let mut routes = table.find_all(name);
+    routes.retain(|route| closed_port.is_none() || route.spec.key.port().is_some());
     let rejections = table.rejections().cloned().chain(json::unbound(admin, &table));
     let rejections: Vec<_> = rejections.filter(|rejection| rejection.is_about(name)).collect();
 
@@ -86,10 +93,17 @@ pub(super) fn explain(admin: &Admin, Question { name, client }: &Question) -> Ex
         admits_client: client.map(|client| table.admits(&route.spec, client)),
     });
     let cluster = name.host().and_then(|host| cluster_of(host, &table));
-    let (why_not, nearest) = match routes[..] {
-        [] => (missing::why(name, &table, cluster, &rejections), missing::nearest(name, &table)),
-        _ => Default::default(),
-    };
+    let (mut why_not, mut nearest) = (Vec::new(), Vec::new());
+    if routes.is_empty() {
+        why_not.extend(json::failed_reload(admin));
+        why_not.extend(missing::wrong_port(name, &listening, &table));
+        why_not.extend(missing::why(name, &table, cluster, &rejections));
+        if why_not.is_empty() {
+            why_not.push("No flag, config file or watched Kubernetes object asks for it.".into());
+        }
+        why_not.extend(missing::forbidden_namespace(&table));
+        nearest = missing::nearest(name, &table);
+    }
     Explanation {
         name: name.to_string(),
         matches: matches.collect(),

@@ -10,6 +10,7 @@ use super::access::{Access, Target};
 use super::spec::{LoginSpec, MetadataSpec, Secret};
 use crate::config::read::{self, MAX_CREDENTIAL_BYTES};
 use crate::config::{ClusterFiles, LoginFiles, MetadataFiles};
+use crate::routing::{RejectionKind, RouteSpec};
 
 /// Polling sees through the symlinks by which Kubernetes and certbot renew a file.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,6 +46,17 @@ pub(super) async fn follow(files: ClusterFiles, target: Target, apply: impl Fn(A
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// What `run` would report of these files, for `messina check`.
+pub(crate) fn credential_faults(route: &RouteSpec, files: &ClusterFiles) -> Vec<RejectionKind> {
+    let Some(target) = Target::of(route) else { return Vec::new() };
+    let mut access = Access::default();
+    access.set_login(&target, read_login(&files.login).as_ref());
+    if let Some(metadata) = &files.metadata {
+        access.set_metadata(&target, read_metadata(metadata).as_ref());
+    }
+    access.rejections(&target.domain).collect()
 }
 
 fn read_login(files: &LoginFiles) -> Result<LoginSpec, String> {

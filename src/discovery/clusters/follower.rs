@@ -16,7 +16,7 @@ use super::asker::Asker;
 use super::dials::{Dials, Lane, Sockets};
 use super::files;
 use super::membership::{Answer, Membership, View};
-use super::spec::{Credentials, Reach};
+use super::spec::{ClusterSpec, Credentials, Reach};
 use crate::config::ClusterFiles;
 use crate::cql_client::Client;
 use crate::discovery::address_policy::AddressPolicy;

@@ -21,6 +21,7 @@ use super::ownership::{Claim, Tenants};
 use crate::config::{ClusterFiles, StartupConfig};
 use crate::routing::{ClusterNode, RouteKey, RouteKind, RouteSpec, Source, Table, TenantSpec};
 use dials::Sockets;
+pub(crate) use files::credential_faults;
 use follower::{Author, CredentialSource, Follower};
 pub(super) use source_lists::restrict_written_nodes;
 pub(super) use spec::{ClusterSpec, Credentials, LoginSpec, MetadataSpec, Reach, Secret};

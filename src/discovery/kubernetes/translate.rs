@@ -14,8 +14,8 @@ use super::requests::{self, Request, Wish};
 use crate::discovery::address_policy::AddressPolicy;
 use crate::discovery::ownership::{Claim, ClaimState, Mark, precedence};
 use crate::routing::{
-    Host, Precedence, Rejection, RejectionKind, Role, RouteKey, RouteKind, RouteSpec, Source,
-    SourceList, SourceLists, TenantMistakes,
+    GatewayHolds, Host, Precedence, Rejection, RejectionKind, Role, RouteKey, RouteKind, RouteSpec,
+    Source, SourceList, SourceLists, TenantMistakes,
 };
 
 /// These bound what one namespace can cost every replica. A cluster of 200 nodes on five domains
@@ -329,12 +329,8 @@ impl<'a> Translator<'a> {
         self.rejections.entry(&object.source).or_default().push(kind);
     }
 
-    fn mistakes(
-        &self,
-        all: &Objects<'a>,
-        of_gateways: Vec<(Source, SourceLists)>,
-    ) -> TenantMistakes {
-        let mut objects = HashMap::from_iter(of_gateways);
+    fn mistakes(&self, all: &Objects<'a>, on_gateways: GatewayHolds) -> TenantMistakes {
+        let mut objects = HashMap::new();
         let mut hosts = HashMap::<_, Vec<_>>::new();
         for object in route_objects(all).filter(|object| self.mistaken.contains(&object.source)) {
             let own = &object.settings.source_lists;
@@ -352,12 +348,12 @@ impl<'a> Translator<'a> {
         }
         let slices = self.services.keys().flat_map(|service| self.slices_of(service));
         let pod_addresses = slices.flat_map(|slice| &slice.endpoints).map(|it| it.ip).collect();
-        TenantMistakes { objects, hosts, pod_addresses }
+        TenantMistakes { objects, hosts, pod_addresses, on_gateways }
     }
 
     fn finish(mut self, objects: &Objects<'a>, of_gateways: GatewayRoutes) -> Translation {
-        let has_mistakes = !self.mistaken.is_empty() || !of_gateways.mistaken.is_empty();
-        let mistakes = has_mistakes.then(|| Arc::new(self.mistakes(objects, of_gateways.mistaken)));
+        let has_mistakes = !self.mistaken.is_empty() || !of_gateways.holds.is_empty();
+        let mistakes = has_mistakes.then(|| Arc::new(self.mistakes(objects, of_gateways.holds)));
         let mut rejections = Vec::new();
         for object in route_objects(objects) {
             let Some(mut kinds) = self.rejections.remove(&object.source) else { continue };

@@ -10,7 +10,7 @@ use crate::routing::{Precedence, Rejection, RejectionKind, RouteKey, RouteSpec};
 
 /// `claims` are in order of precedence.
 pub(super) fn assign(claims: &[&Claim], rejections: &mut Vec<Rejection>) -> Vec<Arc<RouteSpec>> {
-    let mut winners = HashMap::default();
+    let mut winners = HashMap::<_, &Claim>::default();
     let mut routes = Vec::new();
     for &claim in claims {
         match winners.entry(&claim.spec.key) {

@@ -1,6 +1,7 @@
 //! From a route's backendRefs to Services, in its own namespace or by a ReferenceGrant. It is pure.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
 
 use super::model::{BackendRef, Grant, Route};
 use crate::discovery::kubernetes::endpoints::{Target, Targets};
@@ -30,16 +31,33 @@ pub(super) struct Backend<'a> {
 
 impl<'a> Resolver<'a> {
     pub(super) fn new(store: &'a Store, routes: impl Iterator<Item = &'a Route>) -> Self {
-        let mut resolver = Self { store, targets: HashMap::new() };
+        let mut targets = HashMap::new();
         for route in routes {
-            for reference in &route.backends {
-                let namespace = &*reference.namespace;
-                if !resolver.targets.contains_key(namespace) && resolver.permits(route, reference) {
-                    resolver.targets.insert(namespace, Targets::new(&store.objects_in(namespace)));
+            for namespace in route.backends.iter().map(|reference| &*reference.namespace) {
+                if namespace == route.namespace()
+                    || grants(store, route, namespace).next().is_some()
+                {
+                    targets
+                        .entry(namespace)
+                        .or_insert_with(|| Targets::new(&store.objects_in(namespace)));
                 }
             }
         }
-        resolver
+        Self { store, targets }
+    }
+
+    /// The pods of all the Services that the route may use, in the other namespaces that it names.
+    pub(super) fn granted_pods(&self, route: &Route) -> HashSet<IpAddr> {
+        let named: BTreeSet<_> = route.backends.iter().map(|it| &*it.namespace).collect();
+        let mut pods = HashSet::new();
+        for namespace in named.into_iter().filter(|it| *it != route.namespace()) {
+            let slices = self.targets.get(namespace).into_iter().flat_map(|it| &it.slices);
+            let granted = slices.filter(|(service, _)| self.permits(route, namespace, service));
+            pods.extend(
+                granted.flat_map(|(_, slices)| slices).flat_map(|it| &it.endpoints).map(|it| it.ip),
+            );
+        }
+        pods
     }
 
     pub(super) fn shares<'r>(&'r self, route: &'r Route) -> Vec<Share<'r>> {
@@ -72,7 +90,8 @@ impl<'a> Resolver<'a> {
         if let Some(kind) = other_kind {
             return Err(RejectionKind::UnsupportedBackend { kind: kind.clone() });
         }
-        let targets = self.targets.get(&**namespace).filter(|_| self.permits(route, reference));
+        let targets =
+            self.targets.get(&**namespace).filter(|_| self.permits(route, namespace, name));
         let Some(target) = targets.map(|targets| targets.get(name)) else {
             let (namespace, service) = (namespace.clone(), name.clone());
             return Err(RejectionKind::NoReferenceGrant { namespace, service });
@@ -91,15 +110,26 @@ impl<'a> Resolver<'a> {
         Ok(Backend { target, service, delivery, port: *port })
     }
 
-    fn permits(&self, route: &Route, reference: &BackendRef) -> bool {
-        let covers = |Grant { from, to }: &Grant| {
-            from.iter().any(|(kind, name)| *kind == route.kind && **name == *route.namespace())
-                && to.iter().any(|name| name.as_ref().is_none_or(|name| *name == reference.name))
+    fn permits(&self, route: &Route, namespace: &str, service: &str) -> bool {
+        let covers = |grant: &Grant| {
+            grant.to.iter().any(|name| name.as_deref().is_none_or(|name| name == service))
         };
-        let mut grants = self.store.of_kind(&reference.namespace, ObjectKind::ReferenceGrant);
-        *reference.namespace == *route.namespace()
-            || grants.any(|(_, body)| matches!(body, Body::Grant(grant) if covers(grant)))
+        namespace == route.namespace() || grants(self.store, route, namespace).any(covers)
     }
+}
+
+/// A namespace's grants to this route's kind and namespace.
+fn grants<'a>(
+    store: &'a Store,
+    route: &'a Route,
+    namespace: &str,
+) -> impl Iterator<Item = &'a Grant> + use<'a> {
+    let is_for_route =
+        |(kind, name): &(ObjectKind, Box<str>)| *kind == route.kind && **name == *route.namespace();
+    store.of_kind(namespace, ObjectKind::ReferenceGrant).filter_map(move |(_, body)| match body {
+        Body::Grant(grant) if grant.from.iter().any(is_for_route) => Some(&**grant),
+        _ => None,
+    })
 }
 
 impl Backend<'_> {

@@ -15,7 +15,7 @@ pub(crate) struct Dependents {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Dependency {
     Parent(Source),
-    /// A namespace in which a route has a backend.
+    /// A namespace in which a route has a backend, or that is forbidden to us.
     Backends(Box<str>),
 }
 

@@ -1,6 +1,6 @@
 //! Our Gateways, each with the ports that its Service gives it.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -24,7 +24,10 @@ pub(crate) struct Gateways {
 #[derive(PartialEq)]
 pub(super) struct OurGateway {
     pub(super) spec: Arc<GatewaySpec>,
+    /// Those that are served.
     pub(super) ports: BTreeMap<Port, Arc<GatewayPort>>,
+    /// All that its Service has, even for a listener that is refused.
+    pub(super) targets: BTreeMap<Port, u16>,
 }
 
 impl Gateways {
@@ -36,8 +39,7 @@ impl Gateways {
 
     /// What the store has now.
     pub(crate) fn next(&self, store: &Store) -> Self {
-        let classes: HashSet<_> =
-            store.everywhere(ObjectKind::GatewayClass).map(|(name, _)| name).collect();
+        let classes: HashMap<_, _> = store.everywhere(ObjectKind::GatewayClass).collect();
         let mut services = Vec::new();
         for (_, body) in store.everywhere(ObjectKind::GatewayService) {
             if let Body::GatewayService(service) = body {
@@ -51,7 +53,12 @@ impl Gateways {
         let owners = next.owners_of_targets();
         for (_, body) in store.everywhere(ObjectKind::Gateway) {
             let Body::Gateway(gateway) = body else { continue };
-            if !classes.contains(&*gateway.spec.class) {
+            let is_ours = match classes.get(&*gateway.spec.class) {
+                Some(class) => matches!(class, Body::GatewayClass(_)),
+                // The loss of a class must not cost its Gateways their balancers.
+                None => next.service_of(&gateway.spec.uid).is_some(),
+            };
+            if !is_ours {
                 continue;
             }
             let is_its_own = |target| ports.covers(target) && owners[&target] == gateway.spec.uid;
@@ -94,23 +101,25 @@ impl Gateways {
     }
 
     fn with_ports(&self, spec: &Arc<GatewaySpec>, is_its_own: impl Fn(u16) -> bool) -> OurGateway {
-        let service = self.service_of(&spec.uid);
+        let mut targets =
+            self.service_of(&spec.uid).map(|it| it.targets.clone()).unwrap_or_default();
         let mut used = HashSet::new();
+        targets.retain(|_, target| is_its_own(*target) && used.insert(*target));
         let with_target = |port: Port| {
-            let target = *service?.targets.get(&port)?;
-            let listeners = spec.served_listeners().filter(|it| it.served_port() == Some(port));
+            // A refused listener keeps its names, or they would go to another listener's tenant.
+            let listeners = spec.listeners.iter().filter(|it| it.port == port.number);
             let allotted = GatewayPort {
                 gateway: spec.source.clone(),
                 uid: Arc::clone(&spec.uid),
                 protocol: port.protocol,
                 port: port.number,
-                target,
+                target: *targets.get(&port)?,
                 hostnames: listeners.filter_map(|listener| listener.hostname.clone()).collect(),
             };
-            (is_its_own(target) && used.insert(target)).then(|| (port, Arc::new(allotted)))
+            Some((port, Arc::new(allotted)))
         };
         let ports = spec.ports().into_iter().filter_map(with_target).collect();
-        OurGateway { spec: Arc::clone(spec), ports }
+        OurGateway { spec: Arc::clone(spec), ports, targets }
     }
 }
 

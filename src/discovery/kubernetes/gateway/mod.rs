@@ -6,6 +6,7 @@
 mod attachment;
 mod backends;
 mod dependents;
+mod holds;
 mod host_ports;
 mod index;
 mod missing_kinds;

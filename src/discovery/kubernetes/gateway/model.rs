@@ -58,13 +58,17 @@ impl GatewaySpec {
         self.source.object().map_or("", |object| &object.name)
     }
 
-    pub(crate) fn served_listeners(&self) -> impl Iterator<Item = &Listener> {
-        self.listeners.iter().filter(|it| self.refusal.is_none() && it.refusal.is_none())
-    }
-
     /// Those that its Service must have.
     pub(crate) fn ports(&self) -> BTreeSet<Port> {
-        self.served_listeners().filter_map(Listener::served_port).collect()
+        let listeners = self.listeners.iter().filter(|_| self.refusal.is_none());
+        listeners.filter_map(Listener::served_port).collect()
+    }
+
+    /// Whether a port that it has is out of service by a mistake, which must not cost it the port.
+    pub(crate) fn holds_back(&self, port: Port) -> bool {
+        let mut sharing = self.listeners.iter().filter(|it| it.port == port.number).peekable();
+        let are_all_refused = sharing.peek().is_some() && sharing.all(|it| it.refusal.is_some());
+        self.is_allowed && (self.refusal.is_some() || are_all_refused)
     }
 }
 
@@ -165,6 +169,12 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    /// Those of its parents and its backends. Its own may be among them.
+    pub(crate) fn other_namespaces(&self) -> impl Iterator<Item = &str> {
+        let parents = self.parents.iter().filter_map(|parent| parent.gateway.object());
+        parents.map(|it| &*it.namespace).chain(self.backends.iter().map(|it| &*it.namespace))
+    }
+
     pub(crate) fn namespace(&self) -> &str {
         self.source.object().map_or("", |object| &object.namespace)
     }

@@ -1,12 +1,13 @@
 //! Turns one namespace's TLSRoutes and TCPRoutes into claims. It is pure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::attachment::{Attachment, Intersection, attach, intersections};
 use super::backends::{Backend, Resolver, Share};
 use super::dependents::Dependency;
+use super::holds::{Terms, holds};
 use super::index::OurGateway;
 use super::model::{Listener, Route};
 use crate::discovery::address_policy::AddressPolicy;
@@ -15,8 +16,8 @@ use crate::discovery::kubernetes::store::Store;
 use crate::discovery::kubernetes::translate::{MAX_ENDPOINTS, MAX_ROUTES};
 use crate::discovery::ownership::{Claim, ClaimState};
 use crate::routing::{
-    Endpoint, GatewayPort, ObjectKind, Protocol, Rejection, RejectionKind, Role, RouteKey,
-    RouteSpec, ShareSpec, Source, SourceLists,
+    Endpoint, GatewayHolds, GatewayPort, ObjectKind, Protocol, Rejection, RejectionKind, Role,
+    RouteKey, RouteSpec, ShareSpec, Source, SourceLists,
 };
 
 /// It bounds what a route with many hostnames and parents adds to every table.
@@ -26,8 +27,7 @@ const MAX_REJECTIONS: usize = 16;
 pub(crate) struct GatewayRoutes {
     pub(crate) claims: Vec<Claim>,
     pub(crate) rejections: Vec<Rejection>,
-    /// The routes that may have lost a backend to a mistake, with their lists.
-    pub(crate) mistaken: Vec<(Source, SourceLists)>,
+    pub(crate) holds: GatewayHolds,
     pub(crate) dependencies: BTreeSet<Dependency>,
 }
 
@@ -36,6 +36,7 @@ pub(crate) fn translate(namespace: &Arc<str>, store: &Store) -> GatewayRoutes {
         namespace,
         policy: store.policy(),
         endpoints_used: 0,
+        held: 0,
         faults: Vec::new(),
         result: GatewayRoutes::default(),
     };
@@ -52,6 +53,10 @@ pub(crate) fn translate(namespace: &Arc<str>, store: &Store) -> GatewayRoutes {
     for route in store.gateway_routes(namespace) {
         let parents = route.parents.iter().map(|it| Dependency::Parent(it.gateway.clone()));
         translator.result.dependencies.extend(parents);
+        for other in route.other_namespaces().filter(|it| store.is_forbidden(it)) {
+            translator.result.holds.covers_all = true;
+            translator.result.dependencies.insert(Dependency::Backends(other.into()));
+        }
         ours.push((route, attach(route, labels, &store.gateways)));
     }
     ours.retain(|(_, attachments)| !attachments.is_empty());
@@ -59,7 +64,7 @@ pub(crate) fn translate(namespace: &Arc<str>, store: &Store) -> GatewayRoutes {
     ours.sort_by_key(|(route, _)| route.created);
     let resolver = Resolver::new(store, ours.iter().map(|(route, _)| *route));
     for (route, attachments) in &ours {
-        translator.add_route(route, attachments, &resolver.shares(route));
+        translator.add_route(route, attachments, &resolver);
     }
     translator.result
 }
@@ -69,6 +74,8 @@ struct Translator<'a> {
     policy: &'a AddressPolicy,
     /// Counted once for each claim that uses them.
     endpoints_used: usize,
+    /// The names and pods in its holds.
+    held: usize,
     /// Those of the object in hand.
     faults: Vec<RejectionKind>,
     result: GatewayRoutes,
@@ -83,7 +90,7 @@ struct Request<'a> {
 }
 
 impl Translator<'_> {
-    fn report_gateway(&mut self, OurGateway { spec, ports }: &OurGateway) {
+    fn report_gateway(&mut self, OurGateway { spec, ports, .. }: &OurGateway) {
         let of_listeners =
             spec.listeners.iter().filter_map(|Listener { name, refusal, .. }| {
                 Some(format!("listener {name}: {}", refusal.as_ref()?.message))
@@ -103,7 +110,13 @@ impl Translator<'_> {
         self.record_faults(&spec.source, spec.listeners.iter().map(key));
     }
 
-    fn add_route(&mut self, route: &Route, attachments: &[Attachment<'_>], shares: &[Share<'_>]) {
+    fn add_route(
+        &mut self,
+        route: &Route,
+        attachments: &[Attachment<'_>],
+        resolver: &Resolver<'_>,
+    ) {
+        let shares = &resolver.shares(route);
         let elsewhere = route.backends.iter().filter(|it| *it.namespace != **self.namespace);
         let elsewhere = elsewhere.map(|backend| Dependency::Backends(backend.namespace.clone()));
         self.result.dependencies.extend(elsewhere);
@@ -114,19 +127,46 @@ impl Translator<'_> {
         let added = requests.iter().try_for_each(|it| self.add_claims(route, it, shares));
         self.faults.extend(added.err());
 
-        // Otherwise a tenant could make a mistake on purpose, and stay on a Gateway that has put it out.
-        let is_attached = !requests.is_empty() && attachments.iter().all(|it| it.listeners.is_ok());
-        let has_mistake = self.faults.iter().any(RejectionKind::is_mistake)
-            || resolved(shares).any(|backend| backend.service.has_mistake);
-        if is_attached && has_mistake {
-            self.result.mistaken.push((route.source.clone(), route.settings.source_lists.clone()));
-        }
+        self.add_holds(route, attachments, shares, resolver);
+
         let names = route.hostnames.iter().map(|host| RouteKey::Name(host.clone(), None));
         let ports = requests.iter().filter(|it| it.port.protocol == Protocol::Tcp);
         self.record_faults(
             &route.source,
             names.chain(ports.map(|it| RouteKey::Port(it.port.port))),
         );
+    }
+
+    fn add_holds(
+        &mut self,
+        route: &Route,
+        attachments: &[Attachment<'_>],
+        shares: &[Share<'_>],
+        resolver: &Resolver<'_>,
+    ) {
+        // A slip in the name of another namespace's Service looks like a missing grant.
+        let is_mistake = |fault: &RejectionKind| {
+            fault.is_mistake() || matches!(fault, RejectionKind::NoReferenceGrant { .. })
+        };
+        let has_mistake =
+            self.faults.iter().any(is_mistake) || resolved(shares).any(|it| it.service.has_mistake);
+        let slices = resolved(shares).flat_map(|backend| backend.target.slices);
+        let mut pods: HashSet<_> = slices.flat_map(|it| &it.endpoints).map(|it| it.ip).collect();
+        if has_mistake {
+            pods.extend(resolver.granted_pods(route));
+        }
+        let mut source_lists = route.settings.source_lists.clone();
+        let of_services = resolved(shares).flat_map(|it| it.service.settings.source_lists.iter());
+        source_lists.add_within_limit(of_services.cloned());
+
+        let terms = Terms { source_lists, pods, has_mistake };
+        for hold in holds(route, attachments, &terms) {
+            self.held += hold.hosts.len() + hold.pods.len();
+            if self.held > MAX_ENDPOINTS {
+                break;
+            }
+            self.result.holds.holds.push(hold);
+        }
     }
 
     fn report_share(&mut self, share: &Share<'_>) {

@@ -72,6 +72,12 @@ impl Store {
         objects.get(&(object.kind, object.name.clone()))?.route_object.as_deref()
     }
 
+    /// Whether it forbids us to read any kind.
+    pub(in crate::discovery::kubernetes) fn is_forbidden(&self, namespace: &str) -> bool {
+        self.denying.contains(namespace)
+            && self.freshness.forbidden_namespaces().any(|it| &**it == namespace)
+    }
+
     fn objects_of<'s>(
         &'s self,
         namespace: &str,

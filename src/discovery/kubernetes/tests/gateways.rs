@@ -263,17 +263,78 @@ fn a_grant_opens_one_service_and_not_its_pods_other_ports() {
     }
 }
 
-#[test]
-fn a_misspelt_backend_spares_connections_only_while_the_gateway_allows_the_route() {
-    let misspelt = || {
-        changed(tls_route("a/db", "db.test", 1), "/spec/rules/0/backendRefs/0/name", json!("bd"))
-    };
-    let table = build("", main_gateway(&[tls("any", None)]), [misspelt()]);
-    assert!(table.mistakes.of("a").is_some());
+fn is_held(table: &Table, name: &str, pod: u8) -> bool {
+    let mistakes = table.mistakes.of("a");
+    mistakes.is_some_and(|it| it.hold_for(Some(name), TARGET, [192, 0, 2, pod].into()).is_some())
+}
 
-    let mut closed = tls("any", None);
+#[test]
+fn a_misspelt_backend_holds_only_what_the_route_still_asks_of_a_listener_that_allows_it() {
+    let misspelt =
+        || changed(tls_route("a/db", "*.test", 1), "/spec/rules/0/backendRefs/0/name", json!("bd"));
+    let table = build("", main_gateway(&[tls("any", None)]), [misspelt()]);
+    assert!(is_held(&table, "db.test", 1));
+    assert!(!is_held(&table, "db.other", 1) && !is_held(&table, "db.test", 2));
+
+    let (mut closed, mut elsewhere) = (tls("any", None), tls("elsewhere", None));
     closed["allowedRoutes"] = json!({});
-    assert!(build("", main_gateway(&[closed]), [misspelt()]).mistakes.of("a").is_none());
+    elsewhere["port"] = json!(444);
+    for listeners in [[closed, elsewhere.clone()], [tls("narrowed", Some("x.test")), elsewhere]] {
+        assert!(!is_held(&build("", main_gateway(&listeners), [misspelt()]), "db.test", 1));
+    }
+}
+
+#[test]
+fn a_misspelt_backend_in_another_namespace_holds_only_the_pods_that_are_still_granted() {
+    let reference = json!([{"namespace": "b", "name": "bd", "port": 9142}]);
+    let route = changed(tls_route("a/db", "db.test", 1), "/spec/rules/0/backendRefs", reference);
+    for (granted, expected) in [(None, true), (Some("db"), true), (Some("another"), false)] {
+        let first = [main_gateway(&[tls("any", None)]), vec![grant(granted)]].concat();
+        let table = build("", first, [route.clone(), tls_route("b/db", "b.test", 2)]);
+        assert_eq!(is_held(&table, "db.test", 2), expected, "{granted:?}");
+    }
+}
+
+#[test]
+fn a_mistake_in_a_gateway_or_a_new_listener_holds_the_routes_connections() {
+    let on_wide =
+        changed(tls_route("a/db", "db.test", 1), "/spec/parentRefs/0/sectionName", json!("wide"));
+    let wide = || tls("wide", None);
+    let tcp = json!({"name": "tcp", "port": 443, "protocol": "TCP"});
+    for (config, gateway, expected) in [
+        (
+            "",
+            gateway("main", &[wide()]).with("/spec/addresses", json!([{"value": "198.51.100.2"}])),
+            true,
+        ),
+        ("", gateway("main", &[wide(), tcp]), true),
+        ("", gateway("main", &[wide(), tls("new", Some("db.test"))]), true),
+        ("gatewayNamespace: [another]", gateway("main", &[wide()]), false),
+    ] {
+        let table = build(
+            config,
+            vec![class(), gateway, service_for("main", "tls-443", TARGET)],
+            [on_wide.clone()],
+        );
+        assert_eq!(winner(&table, "db.test", TARGET), "-");
+        assert_eq!(is_held(&table, "db.test", 1), expected);
+    }
+}
+
+#[test]
+fn a_refused_listener_keeps_its_names_from_the_others() {
+    let mut refused = tls("exact", Some("db.test"));
+    refused["tls"]["mode"] = json!("Terminate");
+    let table =
+        build("", main_gateway(&[refused, tls("any", None)]), [tls_route("a/db", "*.test", 1)]);
+    assert_eq!(["db.test", "x.test"].map(|it| winner(&table, it, TARGET)), ["-", "a/db"]);
+}
+
+#[test]
+fn a_gateway_that_has_its_service_outlives_its_class() {
+    let without_class = main_gateway(&[tls("any", None)]).split_off(1);
+    let table = build("", without_class, [tls_route("a/db", "db.test", 1)]);
+    assert_eq!(winner(&table, "db.test", TARGET), "a/db");
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub(super) fn decode(
     keeps_status: bool,
 ) -> serde_json::Result<Option<Body>> {
     Ok(match kind {
-        ObjectKind::GatewayClass => class(Object::read(json, keeps_status)?, settings),
+        ObjectKind::GatewayClass => Some(class(Object::read(json, keeps_status)?, settings)),
         ObjectKind::Gateway => Some(gateway(Object::read(json, keeps_status)?, settings)),
         ObjectKind::TlsRoute | ObjectKind::TcpRoute => {
             Some(route::decode(Object::read(json, keeps_status)?, kind))
@@ -85,10 +85,16 @@ struct ClassFields {
     controller_name: String,
 }
 
-fn class(object: Object<ClassFields>, settings: &GatewayApi) -> Option<Body> {
+/// Of another controller's class, only the name is kept.
+fn class(object: Object<ClassFields>, settings: &GatewayApi) -> Body {
     let Object { metadata, spec, written } = object;
-    let class = Class { generation: metadata.generation.unwrap_or_default(), written };
-    (spec.controller_name == settings.controller_name).then(|| Body::GatewayClass(Box::new(class)))
+    if spec.controller_name != settings.controller_name {
+        return Body::None;
+    }
+    Body::GatewayClass(Box::new(Class {
+        generation: metadata.generation.unwrap_or_default(),
+        written,
+    }))
 }
 
 #[derive(Default, Deserialize)]

@@ -64,6 +64,12 @@ impl Facts<'_> {
         if let Some(refusal) = &self.gateway.spec.refusal {
             return Err(Refusal::new("Invalid", &refusal.message));
         }
+        if self.gateway.spec.source_lists.is_closed() {
+            return Err(Refusal::new(
+                "Invalid",
+                "a source list can't be read, so no new client is admitted",
+            ));
+        }
         let has_ports = ports.into_iter().all(|port| self.gateway.ports.contains_key(&port));
         let service = self.service.filter(|service| has_ports && !service.is_terminating);
         match (service, self.problem) {

@@ -162,7 +162,8 @@ impl Writer {
         self.last_error = None;
         let mut problems = Problems::new();
         for gateway in demand.gateways.iter().filter(|gateway| ports.lacks_any(gateway)) {
-            problems.insert(gateway.uid.clone(), "none of --gateway-ports is free".into());
+            let problem = "no port is free, or its namespace has lately freed too many";
+            problems.insert(gateway.uid.clone(), problem.into());
         }
         for (uid, write) in services::plan(&template, &ports, demand, &self.settings.installation) {
             if let Err(error) = self.writes.make(write).await {

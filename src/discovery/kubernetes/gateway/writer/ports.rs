@@ -18,6 +18,10 @@ const FORMAT: u32 = 1;
 
 const REST: Duration = Duration::from_secs(10 * 60);
 
+/// A namespace with this many closing or resting ports gets no new one. Otherwise it could use up
+/// the range by changing one Gateway again and again.
+const MAX_FREED: usize = 128;
+
 /// What the cluster has and asks for.
 pub(super) struct Demand {
     /// Both are oldest first.
@@ -74,6 +78,9 @@ impl Ports {
         self.adopt(demand);
         self.advance(demand);
         for gateway in &demand.gateways {
+            if self.freed_by(gateway.namespace()) >= MAX_FREED {
+                continue;
+            }
             for port in self.lacking(gateway) {
                 let Some(target) = self.next_free(&demand.range) else { return };
                 self.last = target;
@@ -127,10 +134,7 @@ impl Ports {
         allotments.sort_by_key(|(_, allotment)| allotment.state);
         for (target, Allotment { namespace, uid, port, state }) in allotments {
             let is_wanted = match gateways.get(uid) {
-                // A mistake in a Gateway must not cost it its address.
-                Some(gateway) if gateway.refusal.is_some() => {
-                    gateway.is_allowed && *state == State::InUse
-                }
+                Some(gateway) if gateway.holds_back(*port) => *state == State::InUse,
                 Some(gateway) => gateway.ports().contains(port),
                 None => demand.unreadable.contains(namespace.as_str()) && *state == State::InUse,
             };
@@ -161,6 +165,11 @@ impl Ports {
             }
         }
         ports
+    }
+
+    fn freed_by(&self, namespace: &str) -> usize {
+        let freed = self.targets.values().filter(|allotment| allotment.state != State::InUse);
+        freed.filter(|allotment| allotment.namespace == namespace).count()
     }
 
     fn next_free(&self, range: &RangeInclusive<u16>) -> Option<u16> {

@@ -92,6 +92,12 @@ impl<'a> RouteStatus<'a> {
     ) -> Result<Vec<&'a Listener>, Refusal> {
         let is_free = |name: &str| self.pins.pin_against(name, route.namespace()).is_none();
         let mut listeners = attachment.listeners.clone()?;
+        let refuses = |fault: &&&RejectionKind| {
+            fault.refuses_object() || matches!(fault, RejectionKind::NamespaceOverLimit { .. })
+        };
+        if let Some(fault) = self.faults.get(&route.source).into_iter().flatten().find(refuses) {
+            return Err(Refusal::new("UnsupportedValue", fault.for_tenant()));
+        }
         listeners.retain(|listener| {
             route.kind == ObjectKind::TcpRoute
                 || intersections(route, listener).any(|it| is_free(it.host.as_str()))

@@ -29,15 +29,12 @@ pub(super) fn plan(
         writes.extend(patch(path, &class.written, |old| class_status(class, old)));
     }
 
-    let is_readable = |source: &Source| {
-        source.object().is_some_and(|it| !store.denying_namespaces().contains(&*it.namespace))
-    };
+    let is_readable = |namespace: &str| !store.denying_namespaces().contains(namespace);
     let mut attached = AttachedRoutes::default();
     for namespace in store.namespaces() {
         let status = RouteStatus::new(namespace, store, table, controller_name);
         for route in store.gateway_routes(namespace) {
-            let parents = route.parents.iter().map(|parent| &parent.gateway);
-            if parents.chain([&route.source]).all(is_readable) {
+            if route.other_namespaces().chain([&**namespace]).all(is_readable) {
                 let new = |old: &Value| status.of(route, old, &mut attached);
                 writes.extend(patch(|| path_of(&route.source), &route.written, new));
             }
@@ -49,7 +46,7 @@ pub(super) fn plan(
         let source = &gateway.spec.source;
         // The index may be a moment behind the object.
         let ours = store.gateways.get(source).filter(|ours| ours.spec == gateway.spec);
-        let Some(ours) = ours.filter(|_| is_readable(source)) else { continue };
+        let Some(ours) = ours.filter(|_| is_readable(gateway.spec.namespace())) else { continue };
         let facts = gateway_status::Facts {
             gateway: ours,
             service: store.gateways.service_of(&ours.spec.uid).map(|service| &**service),

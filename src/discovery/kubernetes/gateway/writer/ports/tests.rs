@@ -132,6 +132,19 @@ fn a_listener_that_comes_back_gets_its_resting_port_back() {
 }
 
 #[test]
+fn a_namespace_that_keeps_changing_its_ports_leaves_some_for_the_others() {
+    let mut cluster = Cluster::with(gateway("a"));
+    cluster.demand.range = 28000..=28000 + MAX_FREED as u16 + 1;
+    for port in 1..200 {
+        let mut moved = gateway("a");
+        moved.listeners[0].port = port;
+        cluster.at(1, [moved]);
+    }
+    let source = Source::of_object(ObjectKind::Gateway, "blog", "b");
+    assert_eq!(cluster.at(1, [GatewaySpec { source, ..gateway("b") }]), "ab");
+}
+
+#[test]
 fn a_lost_record_is_rebuilt_from_the_services() {
     let mut cluster = Cluster::with(gateway("a"));
     cluster.ports = Ports::new(&cluster.demand.range);
