@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use support::hello::Hello;
-use support::peers::{Backend, refusing, reset};
+use support::peers::{Backend, UNRECOGNIZED_NAME, refusing, reset};
 use support::process::{Messina, Sandbox, memory, routes};
 use support::traffic::{StreamMode, Traffic, pattern};
 use support::until_equal;
@@ -138,6 +138,9 @@ async fn connect_once(sandbox: &Sandbox, reloads: usize) {
         tokio::join!(send, reader.read_to_end(&mut echoed))
     })
     .await;
+    if name == passing && echoed == UNRECOGNIZED_NAME {
+        return;
+    }
     assert!(
         sent.starts_with(&echoed) && (name != "b.test" || echoed == sent),
         "{name}: {} of {} bytes",

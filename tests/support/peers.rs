@@ -147,9 +147,12 @@ pub(crate) async fn expect_closed(stream: &mut TcpStream) {
     assert_eq!(with_timeout("a close", stream.read(&mut [0])).await.unwrap_or(0), 0);
 }
 
-/// Expects the TLS alert `unrecognized_name`, and then the close.
+/// The TLS alert `unrecognized_name`.
+pub(crate) const UNRECOGNIZED_NAME: &[u8] = &[21, 3, 3, 0, 2, 2, 112];
+
+/// Expects that alert, and then the close.
 pub(crate) async fn expect_unrecognized(stream: &mut TcpStream) {
-    expect(stream, &[21, 3, 3, 0, 2, 2, 112]).await;
+    expect(stream, UNRECOGNIZED_NAME).await;
     expect_closed(stream).await;
 }
 
