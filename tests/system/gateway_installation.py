@@ -13,6 +13,9 @@ from pool import patch_status
 
 QUICK = ["--api-timeout=6s", "--removal-grace=1s", "--drain-delay=0s", "--drain-window=1s"]
 
+# The proxy knows a pod by its address, so no two backends may share one.
+_POD_ADDRESSES = (f"198.18.190.{number}" for number in range(1, 255))
+
 
 class Installation:
     """Its namespace, its class and its tenant's namespace are named after it, since tests share the API server."""
@@ -63,9 +66,10 @@ class Installation:
 
     def add_backend(self, name: str, namespace: str | None = None) -> Object:
         """A server that speaks first, to say its name, and then echoes. Returns a backendRef to it."""
-        listener = self.sandbox.enter_context(socket.create_server(("198.18.0.10", 0)))
+        ip = next(_POD_ADDRESSES)
+        listener = self.sandbox.enter_context(socket.create_server((ip, 0)))
         threading.Thread(target=_serve, args=[listener, name], daemon=True).start()
-        return expose(namespace or self.tenant, name, ["198.18.0.10"], listener.getsockname()[1])
+        return expose(namespace or self.tenant, name, [ip], listener.getsockname()[1])
 
     def delete(self, kind_and_name: str) -> None:
         kubectl("delete", "-n", self.tenant, kind_and_name)

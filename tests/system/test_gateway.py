@@ -135,7 +135,8 @@ def test_mistakes_and_a_denial_close_nothing_and_no_mistake_keeps_a_tenant_that_
     expect_answer(addresses[0], "db.test", "")
     ours.add_gateway("main", listeners[0], tls("lost", 444), addresses=[{"value": "198.51.100.1"}])
     until("the close", lost.is_open, False)
-    assert kept.is_open() and ours.proxy.metric("drain_connections_remaining") == 0
+    ours.proxy.expect_metric("drain_connections_remaining", 0)
+    assert kept.is_open()
 
     apply(route("holds-guest", "db", parents, [backend], "db.test"))
     ours.add_gateway("main", *listeners)
