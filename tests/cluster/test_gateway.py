@@ -55,7 +55,9 @@ def test_a_driver_reaches_every_node_across_a_new_gateway_and_an_upgrade(sandbox
     release.await_proxies()
     assert release.proxy_tags() == {"next"}
     traffic.expect_undisturbed()
-    driver.expect_undisturbed()
+    queries = driver.finish()
+    assert (queries["failed"], queries["misrouted"]) == ({}, 0)
+    assert len(queries["per_node"]) == len(database.standin.ips)
 
 
 def test_a_node_drain_is_paced_and_an_uninstall_leaves_no_service(sandbox, database, pool, release, balancer):
