@@ -166,7 +166,7 @@ fn traffic<'a, I: Iterator<Item = (Labels<'a>, Stats)>>(
     out.histogram(
         &name("answer_seconds"),
         "Time from a client's bytes to its backend's next byte.",
-        each().map(|(labels, stats)| (labels, stats.answers.0)),
+        each().map(|(labels, stats)| (labels, stats.answers)),
     );
     let overdue = each().map(|(labels, stats)| (labels, stats.overdue_seconds.get()));
     let help = "Time that connections went on waiting for an answer, after the first second.";

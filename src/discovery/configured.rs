@@ -46,7 +46,8 @@ impl Configured {
             });
         }
         tenants.values_mut().for_each(|tenant| tenant.routes.shrink_to_fit());
-        Self { reloadable, policy, tenants }
+        // Collecting fills the tree's nodes, which insertions leave half empty.
+        Self { reloadable, policy, tenants: tenants.into_iter().collect() }
     }
 
     pub(super) fn of(&self, tenant: &str) -> &ConfiguredTenant {

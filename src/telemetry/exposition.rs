@@ -67,11 +67,11 @@ impl<'w> Exposition<'w> {
         });
     }
 
-    pub(crate) fn histogram<'a>(
+    pub(crate) fn histogram<'a, const BOUNDS: usize>(
         &mut self,
         name: &str,
         help: &str,
-        series: impl IntoIterator<Item = (Labels<'a>, impl Borrow<Histogram>)>,
+        series: impl IntoIterator<Item = (Labels<'a>, impl Borrow<Histogram<BOUNDS>>)>,
     ) {
         self.family(name, help, MetricType::HISTOGRAM, series, |metric, times| {
             let times = times.borrow();
@@ -86,7 +86,7 @@ impl<'w> Exposition<'w> {
             }
             let mut histogram = proto::Histogram::default();
             histogram.set_bucket(buckets);
-            histogram.set_sample_count(count + times.counts[times.bounds.len()].get());
+            histogram.set_sample_count(count + times.longer.get());
             histogram.set_sample_sum(Duration::from_nanos(times.nanos.get()).as_secs_f64());
             metric.set_histogram(histogram);
         });

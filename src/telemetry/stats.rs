@@ -134,7 +134,7 @@ impl Figures for Stats {
         visitor.counter("opened", &self.opened);
         visitor.counter("dial_failures", &self.dial_failures);
         self.dials.visit("dials", visitor);
-        self.answers.0.visit("answers", visitor);
+        self.answers.visit("answers", visitor);
         visitor.counter("overdue_seconds", &self.overdue_seconds);
         visitor.counter("retransmissions_to_client", &self.retransmissions_to_client);
         visitor.counter("retransmissions_to_backend", &self.retransmissions_to_backend);
@@ -163,38 +163,35 @@ impl Figures for HealthStats {
     }
 }
 
+/// Each tenant has three, so the counts are inline and cost no allocation.
 #[derive(Debug)]
-pub(crate) struct AnswerTimes(pub(crate) Histogram);
-
-impl Default for AnswerTimes {
-    fn default() -> Self {
-        Self(Histogram::new(&ANSWER_BUCKETS))
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Histogram {
-    pub(super) bounds: &'static [Duration],
-    /// Not cumulative. The last counts the times that are longer than every bound.
-    pub(super) counts: Box<[Counter]>,
+pub(crate) struct Histogram<const BOUNDS: usize = { BUCKETS.len() }> {
+    pub(super) bounds: &'static [Duration; BOUNDS],
+    /// Not cumulative.
+    pub(super) counts: [Counter; BOUNDS],
+    /// The times that are longer than every bound.
+    pub(super) longer: Counter,
     pub(super) nanos: Counter,
 }
 
-impl Histogram {
-    fn new(bounds: &'static [Duration]) -> Self {
-        let counts = (0..=bounds.len()).map(|_| Counter::new()).collect();
-        Self { bounds, counts, nanos: Counter::new() }
+type AnswerTimes = Histogram<{ ANSWER_BUCKETS.len() }>;
+
+impl<const BOUNDS: usize> Histogram<BOUNDS> {
+    fn new(bounds: &'static [Duration; BOUNDS]) -> Self {
+        let counts = [const { Counter::new() }; BOUNDS];
+        Self { bounds, counts, longer: Counter::new(), nanos: Counter::new() }
     }
 
     pub(crate) fn add(&self, time: Duration) {
-        self.counts[self.bounds.partition_point(|bound| *bound < time)].add(1);
+        let bucket = self.bounds.partition_point(|bound| *bound < time);
+        self.counts.get(bucket).unwrap_or(&self.longer).add(1);
         self.nanos.add(time.as_nanos() as u64);
     }
 
     /// The names depend on the bounds, so that a release with other bounds starts from zero.
     pub(crate) fn visit(&self, name: &str, visitor: &mut Visitor<'_>) {
         let bounds: u128 = self.bounds.iter().map(Duration::as_micros).sum();
-        for (index, count) in self.counts.iter().enumerate() {
+        for (index, count) in self.counts.iter().chain([&self.longer]).enumerate() {
             visitor.counter(format_args!("{name}/{bounds}/{index}"), count);
         }
         visitor.counter(format_args!("{name}/{bounds}/nanos"), &self.nanos);
@@ -204,6 +201,12 @@ impl Histogram {
 impl Default for Histogram {
     fn default() -> Self {
         Self::new(&BUCKETS)
+    }
+}
+
+impl Default for AnswerTimes {
+    fn default() -> Self {
+        Self::new(&ANSWER_BUCKETS)
     }
 }
 

@@ -115,7 +115,7 @@ impl Session {
             let report = |report| match report {
                 Report::Sent(destination, bytes) => self.guard.count_bytes(destination, bytes),
                 Report::Waited(wait) => {
-                    route.count(|stats| stats.answers.0.add(wait));
+                    route.count(|stats| stats.answers.add(wait));
                     self.guard.connection.longest_wait.raise(wait);
                 }
             };
